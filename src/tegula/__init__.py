@@ -1,0 +1,53 @@
+"""Tegula: tile kernels, fused and quantized ops, and a dispatcher that says why.
+
+Names load on first use, so that importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tegula.errors import TegulaError, TegulaWarning
+
+if TYPE_CHECKING:
+    from tegula import cache, dispatch, llm, ops, quant, tile
+    from tegula.runtime.arrays import Spec
+    from tegula.runtime.graph import capture
+    from tegula.runtime.stream import Stream
+    from tegula.runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+__all__ = [
+    "Spec",
+    "Stream",
+    "TegulaError",
+    "TegulaWarning",
+    "cache",
+    "capture",
+    "dispatch",
+    "get_num_threads",
+    "llm",
+    "ops",
+    "quant",
+    "set_num_threads",
+    "tile",
+]
+
+_HOMES = {
+    "Spec": "runtime.arrays",
+    "Stream": "runtime.stream",
+    "capture": "runtime.graph",
+    "get_num_threads": "runtime.threads",
+    "set_num_threads": "runtime.threads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tegula' has no attribute {name!r}")
+    module = importlib.import_module(f"tegula.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

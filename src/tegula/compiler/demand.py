@@ -1,0 +1,95 @@
+"""Which part of each tile can reach a store. The rest of a partial tile need not be computed."""
+
+from tegula.compiler import ir, semantics
+from tegula.compiler.ir import Block, Op, Value
+
+Rooms = tuple[Value, ...] | None
+"""Along one axis, only elements below the largest of these scalars matter. None means all do."""
+
+
+class Demand:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._rooms: dict[Value, list[Rooms]] = {}
+        self._place = {op: place for place, op in enumerate(kernel.walk())}
+        self._owners = {region: op for op in kernel.walk() for region in op.regions}
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._visit(kernel.body)
+
+    def rooms(self, value: Value) -> list[Rooms]:
+        return self._rooms.get(value, [()] * len(value.shape))
+
+    def _ask(self, value: Value, wanted: list[Rooms] | None = None) -> None:
+        if not value.shape:
+            return
+        merged: list[Rooms] = []
+        for old, new in zip(self.rooms(value), wanted or [None] * len(value.shape), strict=True):
+            usable = old is not None and new is not None and all(self._precedes(room, value) for room in new)
+            merged.append(tuple(dict.fromkeys((*(old or ()), *(new or ())))) if usable else None)
+        if merged != self.rooms(value):
+            self._rooms[value], self._changed = merged, True
+
+    def _precedes(self, room: Value, value: Value) -> bool:
+        op = value.op or self._owners[value.block]
+        home = value.block if value.op else value.block.parent
+        visible = home is not None and room.block in home.ancestry()
+        return visible and (room.op is None or self._place[room.op] < self._place[op])
+
+    def _visit(self, block: Block) -> None:
+        for op in reversed(block.ops):
+            if op.kind in ir.LOOPS:
+                for row in ir.carried(op):
+                    self._ask(row.param, self.rooms(row.result))
+                    self._ask(row.following, self.rooms(row.param))
+                    self._ask(row.initial, self.rooms(row.param))
+            elif op.kind == "if":
+                for arm in op.regions:
+                    for result, yielded in zip(op.results, arm.results, strict=True):
+                        self._ask(yielded, self.rooms(result))
+            elif op.kind != "check_divisor":
+                for operand, wanted in zip(op.operands, self._wanted(op), strict=True):
+                    self._ask(operand, wanted)
+            for region in op.regions:
+                self._visit(region)
+
+    def _wanted(self, op: Op) -> list[list[Rooms] | None]:
+        """What `op` needs of each operand."""
+        wanted: list[list[Rooms] | None] = [None] * len(op.operands)
+        if op.kind == "store":
+            wanted[-1] = [(room,) if room.constant is None else None for room in ir.Window.of(op).rooms]
+        if len(op.results) != 1 or not op.operands:
+            return wanted
+        result, source = self.rooms(op.result), op.operands[0].shape
+        if op.kind in semantics.ELEMENTWISE:
+            return [result] * len(op.operands)
+        match op.kind:
+            case "broadcast":
+                wanted[0] = [rooms if size > 1 else None for size, rooms in zip(source, result, strict=False)]
+            case "permute":
+                wanted[0] = [result[op.attrs["axes"].index(axis)] for axis in range(len(source))]
+            case "reshape":
+                kept = matching_axes(source, op.result.shape)
+                wanted[0] = [result[kept[axis]] if axis in kept else None for axis in range(len(source))]
+            case "reduce":
+                wanted[0] = [*result[: op.attrs["axis"]], None, *result[op.attrs["axis"] :]]
+            case "mma" | "mma_scaled":
+                rows: list[Rooms] = [*result[:-1], None]
+                columns: list[Rooms] = [*result[:-2], None, result[-1]]
+                return [rows, columns, result, rows, columns][: len(op.operands)]
+        return wanted
+
+
+def matching_axes(source: ir.Shape, result: ir.Shape) -> dict[int, int]:
+    """The axes that a reshape carries over whole, from their old place to their new one."""
+
+    def by_position(shape: ir.Shape) -> dict[tuple[int, int], int]:
+        found, step = {}, 1
+        for axis in reversed(range(len(shape))):
+            if shape[axis] > 1:
+                found[step, shape[axis]] = axis
+            step *= shape[axis]
+        return found
+
+    old, new = by_position(source), by_position(result)
+    return {axis: new[position] for position, axis in old.items() if position in new}

@@ -1,0 +1,42 @@
+"""Which memory a kernel writes, and roughly how much work a block is."""
+
+from tegula.compiler import ir, semantics
+from tegula.compiler.ir import Block, Value
+
+_ASSUMED_TURNS = 32
+
+
+def origins(kernel: ir.Kernel, memory: Value) -> set[Value]:
+    """The parameters that a memory value may stand for."""
+    if memory.block is kernel.entry:
+        return {memory}
+    if memory.kind == "memory_at":
+        return origins(kernel, memory.operands[0])
+    if memory.op is not None and memory.kind == "if":
+        place = memory.op.results.index(memory)
+        return set().union(*(origins(kernel, arm.results[place]) for arm in memory.op.regions))
+    rows = [row for op in kernel.walk() if op.kind in ir.LOOPS for row in ir.carried(op)]
+    row = next(row for row in rows if memory in (row.param, row.result))
+    if row.following is row.param:
+        return origins(kernel, row.initial)
+    return {param for param in kernel.entry.params if param.type == memory.type}
+
+
+def written_memory(kernel: ir.Kernel) -> set[Value]:
+    return set().union(*(origins(kernel, op.operands[0]) for op in kernel.walk() if op.kind in ir.WRITES))
+
+
+def work_of(block: Block) -> int:
+    """A guess at the element operations in one run of `block`, to tell tiny launches from large ones."""
+    work = 0
+    for op in block.ops:
+        size = max((value.size for value in (*op.operands, *op.results)), default=1)
+        inner = sum(map(work_of, op.regions))
+        if op.kind in ir.LOOPS:
+            bounds = [bound.constant for bound in op.operands[:3]] if op.kind == "for" else [None]
+            work += inner * (_ASSUMED_TURNS if None in bounds else len(range(*bounds)))  # type: ignore[arg-type]
+        elif op.kind.startswith("mma"):
+            work += op.result.size * op.operands[0].shape[-1] // 2
+        elif op.kind not in ir.SHAPE_OPS:
+            work += inner + size * (10 if op.kind in semantics.TRANSCENDENTALS else 1)
+    return work

@@ -1,0 +1,1 @@
+"""Runs a kernel's Python source on symbolic tiles, leaving IR behind."""

@@ -1,0 +1,306 @@
+"""Runs the statements of one function call, and inlines the helpers that it calls."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from tegula.compiler import dtypes, ir
+from tegula.compiler.builder import current
+from tegula.compiler.errors import (
+    KernelAssertionError,
+    StaticException,
+    TileRecursionError,
+    TileSyntaxError,
+    TileTypeError,
+    TileValueError,
+)
+from tegula.compiler.frontend import control, source, values
+from tegula.compiler.frontend.control import LEAVING_LOOP, RESULT, RETURNED, SKIPPING
+from tegula.compiler.frontend.expressions import OPERATORS, Expressions
+from tegula.compiler.frontend.values import Language
+
+MAX_INLINE_DEPTH = 32
+_COUNTER = "$counter"
+_PLAIN_PYTHON = ("builtins", "dataclasses", "enum", "functools", "ml_dtypes", "numpy", "typing")
+
+
+def call(language: Language, function: Any, /, *arguments: Any, **named: Any) -> Any:
+    """Calls `function` as tile code."""
+    if isinstance(function, functools.partial):
+        return call(language, function.func, *function.args, *arguments, **function.keywords | named)
+    if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
+        return call(language, function.__func__, function.__self__, *arguments, **named)
+    if isinstance(function, Hashable) and not isinstance(function, values.Symbol):
+        function = language.replacements.get(function, function)
+    function = getattr(function, "__tile_function__", function)
+    if not isinstance(function, FunctionType) or _runs_as_python(language, function):
+        return function(*arguments, **named)
+    bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
+    bound.apply_defaults()
+    return inline(language, function, bound.arguments)
+
+
+def inline(language: Language, function: FunctionType, arguments: Mapping[str, Any]) -> Any:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    outer = ChainMap({name: cell.cell_contents for name, cell in cells}, function.__globals__)
+    frame = Frame(language, function.__name__, function.__code__.co_filename, outer)
+    return frame.run(source.definition_of(function), arguments)
+
+
+def _runs_as_python(language: Language, function: FunctionType) -> bool:
+    module = f"{function.__globals__.get('__name__')}."
+    return module.startswith(f"{language.package}.") or module.partition(".")[0] in _PLAIN_PYTHON
+
+
+class Closure:
+    """A `def` or `lambda` inside tile code. It sees the current variables of the frame that made it."""
+
+    def __init__(self, frame: Frame, definition: source.Definition) -> None:
+        self._frame, self._definition = frame, definition
+        self._signature = self._read_signature(definition.args)
+
+    def _read_signature(self, node: ast.arguments) -> inspect.Signature:
+        kinds = inspect.Parameter
+        positional = [(arg, kinds.POSITIONAL_ONLY) for arg in node.posonlyargs]
+        rows: list[tuple[ast.arg | None, Any, ast.expr | None]] = [
+            (arg, kind, default)
+            for (arg, kind), default in zip(
+                [*positional, *((arg, kinds.POSITIONAL_OR_KEYWORD) for arg in node.args)],
+                [None] * (len(positional) + len(node.args) - len(node.defaults)) + node.defaults,
+                strict=True,
+            )
+        ]
+        rows.append((node.vararg, kinds.VAR_POSITIONAL, None))
+        rows += [
+            (arg, kinds.KEYWORD_ONLY, d) for arg, d in zip(node.kwonlyargs, node.kw_defaults, strict=True)
+        ]
+        rows.append((node.kwarg, kinds.VAR_KEYWORD, None))
+        return inspect.Signature(
+            [
+                kinds(arg.arg, kind, default=self._frame.evaluate(default) if default else kinds.empty)
+                for arg, kind, default in rows
+                if arg is not None
+            ]
+        )
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        bound = self._signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        maker = self._frame
+        outer = ChainMap(maker.variables, maker.outer)  # type: ignore[arg-type]
+        frame = Frame(maker.language, getattr(self._definition, "name", "<lambda>"), maker.file, outer)
+        return frame.run(self._definition, bound.arguments)
+
+
+class Frame(Expressions):
+    def __init__(self, language: Language, name: str, file: str, outer: Mapping[str, Any]) -> None:
+        super().__init__(language, name, file, outer, functools.partial(call, language))
+        depth, location = 0, self.caller
+        while location is not None:
+            depth, location = depth + 1, location.caller
+        if depth > MAX_INLINE_DEPTH:
+            raise TileRecursionError(f"helpers nest more than {MAX_INLINE_DEPTH} deep")
+
+    def run(self, definition: source.Definition, arguments: Mapping[str, Any]) -> Any:
+        self.variables.update(arguments)
+        self._set_exits(False)
+        if isinstance(definition, ast.Lambda):
+            return self.evaluate(definition.body)
+        self._run([*definition.body, ast.copy_location(ast.Return(), definition)])
+        return self.lookup(RESULT)
+
+    def _set_exits(self, state: bool) -> None:
+        self.variables.update({SKIPPING: state, LEAVING_LOOP: state, RETURNED: state})
+
+    def _run(self, statements: Sequence[ast.stmt]) -> None:
+        for place, statement in enumerate(statements):
+            skipping = values.truth(self.variables[SKIPPING])
+            if skipping is True:
+                return
+            if skipping is not False:
+                self._run_unless_skipping(skipping, statements[place:])
+                return
+            with self.at(statement):
+                self.handler(statement)(statement)
+
+    def _run_unless_skipping(self, skipping: ir.Value, statements: Sequence[ast.stmt]) -> None:
+        def skip() -> None:
+            for name in (SKIPPING, LEAVING_LOOP, RETURNED):
+                if values.truth(self.variables[name]) is skipping:
+                    self.variables[name] = True
+
+        def go_on() -> None:
+            self._set_exits(False)
+            self._run(statements)
+
+        control.branch(self.language, self.variables, skipping, skip, go_on)
+
+    def _on_Lambda(self, node: ast.Lambda) -> Closure:
+        return Closure(self, node)
+
+    def _on_FunctionDef(self, node: ast.FunctionDef) -> None:
+        if node.decorator_list:
+            raise TileSyntaxError("a function defined inside tile code cannot have decorators")
+        self.variables[node.name] = Closure(self, node)
+
+    def _on_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def _on_Pass(self, node: ast.Pass) -> None:
+        return
+
+    def _on_Assign(self, node: ast.Assign) -> None:
+        item = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, item)
+
+    def _on_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.evaluate(node.value))
+
+    def _on_AugAssign(self, node: ast.AugAssign) -> None:
+        self.assign(
+            node.target, OPERATORS[type(node.op)](self.evaluate(node.target), self.evaluate(node.value))
+        )
+
+    def _on_Assert(self, node: ast.Assert) -> None:
+        message = str(self.python(node.msg)) if node.msg else "assertion failed"
+        self._check(self.evaluate(node.test), message)
+
+    def _check(self, condition: Any, message: str) -> None:
+        holds, builder = values.truth(condition), current()
+        if holds is not True:
+            site = ir.CheckSite(KernelAssertionError, lambda: message, builder.location, "assertion")
+            builder.append("check", [values.as_value(holds, ir.Type(dtypes.bool_))], site=site)
+
+    def _on_Raise(self, node: ast.Raise) -> None:
+        raised = node.exc
+        if (
+            not isinstance(raised, ast.Call)
+            or self.keyword_of(self.evaluate(raised.func)) != "static_exception"
+        ):
+            raise TileSyntaxError(
+                "tile code can only `raise ct.static_exception(...)`; check values with ct.assert_"
+            )
+        error = self.evaluate(raised)
+        if not isinstance(error, BaseException):
+            raise TileTypeError(f"static_exception expects an exception, got {values.describe(error)}")
+        raise StaticException(
+            f"Exception was raised at compile time ({type(error).__name__}: {error})"
+        ) from error
+
+    def _on_Return(self, node: ast.Return) -> None:
+        self.variables[RESULT] = node.value and self.evaluate(node.value)
+        self._set_exits(True)
+
+    def _on_Break(self, node: ast.Break) -> None:
+        self.variables[SKIPPING] = self.variables[LEAVING_LOOP] = True
+
+    def _on_Continue(self, node: ast.Continue) -> None:
+        self.variables[SKIPPING] = True
+
+    def _on_If(self, node: ast.If) -> None:
+        condition = self._condition(node.test)
+        if isinstance(condition, bool):
+            self._run(node.body if condition else node.orelse)
+        else:
+            arms = (functools.partial(self._run, arm) for arm in (node.body, node.orelse))
+            control.branch(self.language, self.variables, condition, *arms)
+
+    def _condition(self, node: ast.expr) -> bool | ir.Value:
+        with self.at(node):
+            return values.truth(self.evaluate(node))
+
+    def _on_While(self, node: ast.While) -> None:
+        self._loop_while(node, lambda: self._condition(node.test), lambda: None)
+
+    def _on_For(self, node: ast.For) -> None:
+        iterable = self.evaluate(node.iter)
+        if not isinstance(iterable, values.Range):
+            self._unroll(node, self.unrolled(iterable))
+            return
+        start, stop, step = control.range_bounds(iterable)
+        if step.constant == 0:
+            raise TileValueError("the step of a range must not be zero")
+        self._check(self.language.wrap(current().map("ne", step, 0)), "the step of a range must not be zero")
+        if source.has_break(node.body) or source.has_return(node.body):
+            self._count_with_while(node, start, stop, step)
+            return
+
+        def turn(body: ir.Block) -> None:
+            self.assign(node.target, self.language.wrap(body.params[0]))
+            self._run(node.body)
+
+        with control.own_exits(self.variables):
+            control.loop(self.language, self.variables, self._carried(node), "for", [start, stop, step], turn)
+
+    def _carried(self, node: ast.For | ast.While) -> list[str]:
+        if node.orelse:
+            raise TileSyntaxError("a loop in tile code cannot have an `else`")
+        return source.assigned_names([node]) + ([RETURNED, RESULT] if source.has_return(node.body) else [])
+
+    def _unroll(self, node: ast.For, items: list[Any]) -> None:
+        self._carried(node)
+        with control.own_exits(self.variables):
+            for item in items:
+                self.assign(node.target, item)
+                self._run(node.body)
+                leaving = values.truth(self.variables[LEAVING_LOOP])
+                if not isinstance(leaving, bool):
+                    raise TileSyntaxError(
+                        "an unrolled loop cannot `break` or `return` on a run-time condition"
+                    )
+                if leaving:
+                    break
+                self._set_exits(False)
+
+    def _count_with_while(self, node: ast.For, start: ir.Value, stop: ir.Value, step: ir.Value) -> None:
+        """A `for` that may end early. The counter is wide, so that its last step cannot wrap."""
+        builder, wrap, name = current(), self.language.wrap, f"{_COUNTER}{node.lineno}"
+        first, end, stride = (builder.cast(bound, dtypes.int64) for bound in (start, stop, step))
+        self.variables[name] = wrap(first)
+
+        def unfinished() -> bool | ir.Value:
+            counter = self.variables[name].value
+            rising, falling = builder.map("lt", counter, end), builder.map("lt", end, counter)
+            return values.truth(wrap(builder.map("select", builder.map("lt", 0, stride), rising, falling)))
+
+        def advance() -> None:
+            counter = self.variables[name].value
+            self.assign(node.target, wrap(builder.cast(counter, start.dtype)))
+            self.variables[name] = wrap(builder.map("add", counter, stride))
+
+        self._loop_while(node, unfinished, advance, name)
+
+    def _loop_while(
+        self,
+        node: ast.For | ast.While,
+        test: Callable[[], bool | ir.Value],
+        begin: Callable[[], None],
+        *extra: str,
+    ) -> None:
+        flag = ir.Type(dtypes.bool_)
+
+        def symbolic_test() -> values.Symbol:
+            return self.language.wrap(values.as_value(test(), flag))
+
+        def turn(body: ir.Block) -> ir.Value:
+            self._set_exits(False)
+            begin()
+            self._run(node.body)
+            return values.as_value(
+                self.choose(self.variables[LEAVING_LOOP], lambda: False, symbolic_test), flag
+            )
+
+        go = symbolic_test().value
+        if go.constant is not False:
+            with control.own_exits(self.variables):
+                control.loop(
+                    self.language, self.variables, [*self._carried(node), *extra], "while", [go], turn
+                )

@@ -1,0 +1,176 @@
+"""The values that a kernel's variables hold while it is traced, and how two of them merge."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tegula.compiler import dtypes
+from tegula.compiler.builder import current
+from tegula.compiler.errors import TileError, TileTypeError
+from tegula.compiler.ir import Type, Value
+
+
+class Symbol:
+    """A run-time value. The language subclasses it to add operators."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+@dataclass(frozen=True)
+class Language:
+    """What the front end needs from the language that it traces."""
+
+    package: str
+    """Functions defined under this package emit IR themselves; all others are inlined."""
+    wrap: Callable[[Value], Symbol]
+    replacements: Mapping[Any, Callable[..., Any]]
+    """Tile versions of Python's own functions."""
+    keywords: Mapping[Any, str]
+    """Functions, such as `static_eval`, whose arguments are plain Python."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands in a variable that has no single type here. It is an error only if it is read."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Any
+    stop: Any
+    step: Any
+
+
+@dataclass(frozen=True)
+class Field:
+    """A run-time value inside an f-string."""
+
+    value: Any
+    spec: str
+
+
+@dataclass(frozen=True)
+class Text:
+    """An f-string that waits for run-time values."""
+
+    pieces: tuple[str | Field, ...]
+
+    def __add__(self, other: str | Text) -> Text:
+        return Text(self.pieces + (other.pieces if isinstance(other, Text) else (other,)))
+
+    def __radd__(self, other: str) -> Text:
+        return Text((other, *self.pieces))
+
+
+class Mismatch(Exception):
+    """Two values cannot share a variable."""
+
+
+def is_number(item: Any) -> bool:
+    return type(item) in (bool, int, float) or (
+        isinstance(item, np.generic) and item.dtype in dtypes.BY_NUMPY
+    )
+
+
+def is_dynamic(item: Any) -> bool:
+    """Whether any part of `item` is known only at run time."""
+    if isinstance(item, Symbol):
+        return item.value.constant is None or bool(item.value.shape)
+    return isinstance(item, Value) or any(map(is_dynamic, _children(item) or ()))
+
+
+def describe(item: Any) -> str:
+    return repr(item) if isinstance(item, Symbol) or is_number(item) else f"a {type(item).__name__}"
+
+
+def type_of(leaf: Any) -> Type:
+    if isinstance(leaf, Symbol | Value):
+        return (leaf.value if isinstance(leaf, Symbol) else leaf).type
+    return Type(dtypes.as_dtype(leaf.dtype) if isinstance(leaf, np.generic) else dtypes.dtype_of_number(leaf))
+
+
+def common_type(left: Any, right: Any) -> Type:
+    """The type of a variable that holds either leaf. A Python number gives way to a tile."""
+    if type(left) in (bool, int, float):
+        left, right = right, left
+    wanted = type_of(left)
+    if type(right) not in (bool, int, float):
+        if type_of(right) == wanted:
+            return wanted
+    elif type(left) in (bool, int, float):
+        return Type(dtypes.promote(wanted.dtype, type_of(right).dtype))
+    else:
+        try:
+            if dtypes.promote_with_number(wanted.dtype, right) is wanted.dtype:
+                return wanted
+        except TileError as error:
+            raise Mismatch(error.message) from error
+    raise Mismatch(f"{describe(left)} and {describe(right)}")
+
+
+def as_value(leaf: Any, type: Type) -> Value:
+    if isinstance(leaf, Symbol | Value):
+        return leaf.value if isinstance(leaf, Symbol) else leaf
+    return current().constant(leaf.item() if isinstance(leaf, np.generic) else leaf, type.dtype, type.shape)
+
+
+def truth(item: Any) -> bool | Value:
+    """A condition: decided now if it can be, else a boolean scalar."""
+    if not isinstance(item, Symbol):
+        return bool(item)
+    builder, value = current(), item.value
+    if value.size != 1:
+        raise TileTypeError(f"a condition must be a scalar, got {item!r}; use ct.where to choose by element")
+    value = builder.reshape(value, ())
+    if value.dtype.is_narrow_float:
+        value = builder.cast(value, dtypes.float32)
+    value = builder.cast(value, dtypes.bool_)
+    return value if value.constant is None else bool(value.constant)
+
+
+def merge(left: Any, right: Any, join: Callable[[Any, Any], Any]) -> Any:
+    """Walks two values of one structure, and joins each pair of numbers or tiles."""
+    if all(isinstance(item, Symbol | Value) or is_number(item) for item in (left, right)):
+        return join(left, right)
+    lefts, rights = _children(left), _children(right)
+    if lefts is None or rights is None:
+        if lefts is rights and type(left) is type(right) and (left is right or left == right):
+            return left
+    elif type(left) is type(right) and len(lefts) == len(rights):
+        return _rebuild(left, [merge(a, b, join) for a, b in zip(lefts, rights, strict=True)])
+    raise Mismatch(f"{describe(left)} and {describe(right)}")
+
+
+def _fields(item: Any) -> list[str]:
+    """A dataclass's fields, without those that are fixed at compile time."""
+    return [
+        field.name for field in dataclasses.fields(item) if field.compare and "static" not in field.metadata
+    ]
+
+
+def _children(item: Any) -> list[Any] | None:
+    if isinstance(item, tuple | list):
+        return list(item)
+    if dataclasses.is_dataclass(item) and not isinstance(item, type | dtypes.DType):
+        return [getattr(item, name) for name in _fields(item)]
+    return None
+
+
+def _rebuild(model: Any, children: list[Any]) -> Any:
+    if isinstance(model, tuple | list):
+        return getattr(model, "_make", type(model))(children)
+    rebuilt = copy.copy(model)
+    for name, child in zip(_fields(model), children, strict=True):
+        object.__setattr__(rebuilt, name, child)
+    return rebuilt

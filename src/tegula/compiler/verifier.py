@@ -1,0 +1,117 @@
+"""Checks the IR's rules, so that a faulty pass fails here and not in a back end."""
+
+from collections.abc import Sequence
+
+from tegula.compiler import dtypes, ir, semantics
+from tegula.compiler.errors import TileInternalError
+from tegula.compiler.ir import Block, Op, Type, Value
+
+_FLAG = Type(dtypes.bool_)
+_ADDRESS = Type(dtypes.int64)
+_MOVES = ("select", "cast", "bitcast")
+
+
+def verify(kernel: ir.Kernel) -> None:
+    shared = _verify_block(kernel.entry, set())
+    for block in (kernel.guard, kernel.body):
+        _verify_block(block, shared)
+
+
+def _verify_block(block: Block, outer: set[Value]) -> set[Value]:
+    defined = outer | set(block.params)
+    for op in block.ops:
+        if not defined.issuperset(op.operands):
+            raise TileInternalError(
+                f"invalid IR: `{op.kind}` uses a value before its definition", op.location
+            )
+        for region in op.regions:
+            _verify_block(region, defined)
+        if not _well_typed(op):
+            operands, results = (", ".join(map(str, _types(values))) for values in (op.operands, op.results))
+            raise TileInternalError(f"invalid IR: {op.kind}({operands}) -> ({results})", op.location)
+        defined.update(op.results)
+    if not defined.issuperset(block.results):
+        raise TileInternalError("invalid IR: a region yields a value that it cannot see")
+    return defined
+
+
+def _types(values: Sequence[Value]) -> list[Type]:
+    return [value.type for value in values]
+
+
+def _well_typed(op: Op) -> bool:
+    if op.kind in semantics.ELEMENTWISE:
+        return _elementwise_well_typed(op)
+    if op.regions:
+        return _regions_well_typed(op)
+    operands = op.operands
+    match op.kind:
+        case "const":
+            return bool(
+                (op.attrs["value"].dtype, op.attrs["value"].shape) == (op.result.dtype.numpy, op.result.shape)
+            )
+        case "broadcast":
+            pairs = zip(operands[0].shape, op.result.shape, strict=False)
+            return len(operands[0].shape) in (0, len(op.result.shape)) and all(a in (1, b) for a, b in pairs)
+        case "reshape":
+            return operands[0].size == op.result.size
+        case "permute":
+            return op.result.shape == tuple(operands[0].shape[axis] for axis in op.attrs["axes"])
+        case "extract" | "insert":
+            places = operands[1 if op.kind == "extract" else 2 :]
+            return _types(places) == [_ADDRESS] * len(operands[0].shape)
+        case "cat":
+            return sum(part.size for part in operands) == op.result.size
+        case "repack":
+            return operands[0].size * operands[0].dtype.itemsize == op.result.size * op.result.dtype.itemsize
+        case "lookup":
+            return operands[0].shape == (16,) and op.result.type == (
+                operands[0].dtype,
+                operands[1].shape,
+                False,
+            )
+        case "mma" | "mma_scaled":
+            x, y, acc = (operand.shape for operand in operands[:3])
+            return x[-1] == y[-2] and x[:-2] == y[:-2] and acc == (*x[:-1], y[-1]) == op.result.shape
+        case "load" | "store":
+            window = ir.Window.of(op)
+            tile = op.result if op.kind == "load" else operands[-1]
+            geometry = [_ADDRESS] * (1 + 2 * len(tile.shape))
+            return _types(window.operands) == [Type(tile.dtype, is_memory=True), *geometry]
+        case "gather" | "scatter" | "atomic":
+            memory, offsets, *_ = operands
+            tiles = [dtypes.int64, dtypes.bool_] + [memory.dtype] * (len(operands) - 3)
+            return memory.type.is_memory and _types(operands[1:]) == [Type(t, offsets.shape) for t in tiles]
+        case "check" | "assume":
+            return _types(operands) == [_FLAG] + [_ADDRESS] * (len(operands) - 1)
+        case "check_index":
+            return all(operand.dtype.is_integer and not operand.shape for operand in operands)
+    return op.kind in ("iota", "bid", "num_blocks", "memory_at", "prefetch", "fence", "print")
+
+
+def _elementwise_well_typed(op: Op) -> bool:
+    inputs = op.operands[1:] if op.kind == "select" else op.operands
+    if any(operand.shape != op.result.shape for operand in op.operands) or len(set(_types(inputs))) != 1:
+        return False
+    source, result = inputs[0].dtype, op.result.dtype
+    if op.kind == "cast":
+        return not (source.is_narrow_float or result.is_narrow_float) or dtypes.float32 in (source, result)
+    if op.kind == "bitcast":
+        return source.itemsize == result.itemsize
+    expected = dtypes.bool_ if op.kind in semantics.COMPARISONS else source
+    return result is expected and (op.kind in _MOVES or not source.is_narrow_float)
+
+
+def _regions_well_typed(op: Op) -> bool:
+    results = _types(op.results)
+    params, yielded = _types(op.regions[0].params), _types(op.regions[0].results)
+    operands = _types(op.operands)
+    match op.kind:
+        case "if":
+            return operands == [_FLAG] and all(_types(arm.results) == results for arm in op.regions)
+        case "for":
+            return operands == [params[0]] * 3 + results and params[1:] == yielded == results
+        case "while":
+            return operands == yielded == [_FLAG, *results] and params == results
+    scalars = [Type(result.dtype) for result in results]
+    return op.kind in ("reduce", "scan") and params == scalars * 2 and yielded == scalars

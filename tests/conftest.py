@@ -1,0 +1,73 @@
+import importlib
+import os
+import random
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full", action="store_true", help="run every case of the big matrices, and real models"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --full, drops the `full` tests and keeps a seeded sample of each `sampled(n)` matrix."""
+    if config.getoption("--full"):
+        return
+    matrices = {}
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            matrices.setdefault((item.nodeid.partition("[")[0], marker.args[0]), []).append(item)
+    dropped = {item for item in items if item.get_closest_marker("full")}
+    for (name, count), cases in matrices.items():
+        dropped.update(random.Random(name).sample(cases, max(0, len(cases) - count)))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Tests never see the user's cache or settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TEGULA_") and name != "TEGULA_CPU"]:
+            patch.delenv(name)
+        patch.setenv("TEGULA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(params=["cpu", "interpreter"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("TEGULA_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need.module(name)` and `need.program(name)` skip when the tool is missing, but fail in CI."""
+
+    def missing(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    class Need:
+        @staticmethod
+        def module(name):
+            try:
+                return importlib.import_module(name)
+            except ImportError:
+                missing(name)
+
+        @staticmethod
+        def program(name):
+            return shutil.which(name) or missing(name)
+
+    return Need
