@@ -1,0 +1,1 @@
+"""Tile IR in, something callable out."""

@@ -1,0 +1,114 @@
+"""Each elementwise op of the IR on one vector, with the meaning of `compiler.semantics`."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tegula.backends.cpu import narrow_floats, transcendental
+from tegula.backends.cpu.emit import FLAG, I32, Function, Ty, Val
+from tegula.backends.cpu.memory import from_memory, memory_type, register_type, to_memory
+from tegula.backends.cpu.target import Target
+from tegula.compiler import dtypes, ir, semantics
+from tegula.compiler.dtypes import DType
+
+
+def constant(code: Function, values: semantics.Array, dtype: DType) -> Val:
+    """One lane for each of `values`."""
+    ty = register_type(dtype)
+    if ty.kind != "f":
+        return code.const(values.reshape(-1).view(f"u{dtype.itemsize}").tolist(), ty)
+    if np.isnan(values).any():
+        return constant(code, values, dtypes.unsigned_like(dtype)).view(ty)
+    return code.const(values.reshape(-1).tolist(), ty)
+
+
+def apply(op: ir.Op, operands: Sequence[Val], target: Target) -> Val:
+    kind, x = op.kind, operands[0]
+    if kind == "cast":
+        return cast(x, op.operands[0].dtype, op.result.dtype, target)
+    if kind == "bitcast":
+        ty = register_type(op.result.dtype)
+        return from_memory(to_memory(x).view(memory_type(ty)), ty)
+    if kind in semantics.TRANSCENDENTALS:
+        return transcendental.evaluate(kind, *operands)
+    if kind in ("floordiv", "ceildiv", "mod") and x.ty.kind != "f":
+        return divide(kind, x, operands[1], op.operands[1].constant)
+    return OPERATIONS[kind](*operands)
+
+
+def cast(x: Val, source: DType, result: DType, target: Target) -> Val:
+    if source.is_narrow_float:
+        return narrow_floats.widen(x, source, target)
+    if result.is_narrow_float:
+        return narrow_floats.narrow(x, result, target)
+    ty = register_type(result)
+    if ty == FLAG:
+        return x.ne(0)
+    if not (source.is_float and result.is_integer):
+        return x.to(I32).to(ty) if result.is_float and x.ty.bits < 32 else x.to(ty)
+    low, high = result.limits
+    x = x.eq(x).select(x, 0.0).at_least(float(low))
+    if ty.bits < 32:
+        return x.at_most(float(high)).to(I32).to(ty)
+    return (x >= float(high + 1)).select(high, x.to(ty))
+
+
+def divide(kind: str, x: Val, y: Val, known: int | None) -> Val:
+    """Python's rounding, with no trap on zero or on the most negative number over -1."""
+    if known is not None and known > 0 and known & (known - 1) == 0:
+        quotient, remainder = x >> known.bit_length() - 1, x & (known - 1)
+    else:
+        is_signed = x.ty.kind == "i"
+        is_special = y.eq(0) | y.eq(-1) if is_signed else y.eq(0)
+        divisor = is_special.select(1, y)
+        quotient, remainder = is_special.select(x * y, x / divisor), x % divisor
+        if is_signed:
+            rounded_up = remainder.ne(0) & ((remainder ^ y) < 0)
+            quotient, remainder = quotient - rounded_up.to(x.ty), rounded_up.select(remainder + y, remainder)
+    return {"mod": remainder, "floordiv": quotient}.get(kind) or quotient + remainder.ne(0).to(x.ty)
+
+
+def _float_mod(x: Val, y: Val) -> Val:
+    remainder = x % y
+    adjusted = (remainder < 0.0).ne(y < 0.0).select(remainder + y, remainder)
+    return remainder.eq(0.0).select(remainder.intrinsic("copysign", y), adjusted)
+
+
+def _shift(shift: Callable[[Val, Val], Val], x: Val, count: Val) -> Val:
+    count = count.to(Ty("u", x.ty.bits))
+    shifted = shift(x, count.at_most(x.ty.bits - 1).to(x.ty))
+    keeps_sign = shift is operator.rshift and x.ty.kind == "i"
+    return shifted if keeps_sign else (count < x.ty.bits).select(shifted, 0)
+
+
+def _absolute(x: Val) -> Val:
+    return x.intrinsic("fabs") if x.ty.kind == "f" else (x < 0).select(-x, x)
+
+
+OPERATIONS: dict[str, Callable[..., Val]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "mod": _float_mod,
+    "min": lambda x, y: x.intrinsic("minnum", y) if x.ty.kind == "f" else x.at_most(y),
+    "max": lambda x, y: x.intrinsic("maxnum", y) if x.ty.kind == "f" else x.at_least(y),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": lambda x, count: _shift(operator.lshift, x, count),
+    "shr": lambda x, count: _shift(operator.rshift, x, count),
+    "neg": operator.neg,
+    "abs": _absolute,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "rint": lambda x: x.intrinsic("rint"),
+    "fma": Val.fma,
+    "select": Val.select,
+    "eq": Val.eq,
+    "ne": Val.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+}

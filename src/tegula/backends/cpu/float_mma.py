@@ -1,0 +1,182 @@
+"""`mma` as a register-blocked microkernel of multiply-adds."""
+
+from __future__ import annotations
+
+from tegula.backends.cpu import instructions, layout
+from tegula.backends.cpu.emit import Slot, Val, concatenate
+from tegula.backends.cpu.index import Index, Indices, along
+from tegula.backends.cpu.loops import Span
+from tegula.backends.cpu.memory import CACHE_LINE, Window
+from tegula.backends.cpu.product import Lookahead, Product, each_matrix
+from tegula.backends.cpu.tiles import Source, Tiles
+from tegula.compiler.ir import Op
+
+# A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
+_STRIP_BYTES = 256 << 10
+_CACHED_BYTES = 16 << 10
+
+
+def lower(tiles: Tiles, op: Op, result: Window) -> None:
+    each_matrix(tiles, op, result, _multiply)
+
+
+def _multiply(product: Product) -> None:
+    lanes = product.tiles.target.lanes(product.result.element.bits)
+    few_rows = product.rows <= (16 if product.depth >= 256 else 4)
+    if product.depth >= lanes and (
+        product.columns <= lanes // 4 or (few_rows and product.cheapest_axis(product.y) == 0)
+    ):
+        _dot_products(product, lanes)
+    else:
+        _outer_products(product, lanes)
+
+
+def _register_block(product: Product, lanes: int) -> tuple[int, int]:
+    rows, vectors = instructions.float_block(product.tiles.target)
+    accumulators = rows * vectors
+    while 2 * vectors * product.rows <= 8 and vectors * lanes < product.columns:
+        vectors *= 2
+    vectors = min(vectors, -(-product.columns // lanes))
+    return min(product.rows, max(rows, min(8, accumulators // vectors))), vectors * lanes
+
+
+def _outer_products(product: Product, lanes: int) -> None:
+    """Each step along K adds a column of x times a row of y."""
+    tiles, element = product.tiles, product.result.element
+    block = _register_block(product, lanes)
+    depth = product.useful_depth()
+    x = product.staged(product.x, (product.needed_rows, depth), element)
+    packs = not _reads_well(product, block)
+    strip = product.columns
+    if packs:
+        strip = min(strip, max(1, _STRIP_BYTES * 8 // (product.depth * element.bits * block[1])) * block[1])
+    calls = -(-product.rows // block[0]) * -(-product.columns // block[1])
+    arrays = (
+        [product.array_behind(operand) for operand in (product.x, product.y)]
+        if product.rows > block[0]
+        else []
+    )
+    lookaheads = [Lookahead(product, window, calls) for window in arrays if window and not product.batch]
+
+    def multiply_strip(first: Index, count: int) -> None:
+        y = (
+            _packed(product, first, count, block[1], depth)
+            if packs
+            else _shifted(product.matrix(product.y), first)
+        )
+
+        def microkernel(rows: list[Index], column: Index, columns: int) -> None:
+            for lookahead in lookaheads:
+                lookahead.advance()
+            totals = product.start(rows, first.plus(column), columns)
+
+            def step(position: list[Index], _: list[int]) -> None:
+                line = y(along((position[0], column), 1, columns)).to(element)
+                for total, row in zip(totals, rows, strict=True):
+                    total.set(x((row, position[0])).fma(line, total.get()))
+
+            if product.depth <= 4:
+                tiles.loops.unrolled([Span(product.depth)], step)
+            else:
+                tiles.loops.nest(
+                    [Span(product.depth, 1, depth)], step, unroll=4 if len(rows) == block[0] else 1
+                )
+            product.finish(rows, first.plus(column), [total.get() for total in totals])
+
+        product.each_block(block, first, count, microkernel)
+
+    product.each_strip(strip, multiply_strip)
+
+
+def _shifted(y: Source, first: Index) -> Source:
+    return lambda indices: y((indices[0], indices[1].plus(first)))
+
+
+def _reads_well(product: Product, block: tuple[int, int]) -> bool:
+    """Whether the microkernel can read y where it is, without a packed copy."""
+    y, plan = product.y, product.tiles.plan
+    if product.cheapest_axis(y) != 1:
+        return False
+    if product.rows <= block[0] or not product.is_plain(y):
+        return product.rows <= block[0]
+    downwards = along(layout.origin(y), len(y.shape) - 2, min(2, product.depth))
+    steps = [
+        layout.memory_steps(source, at, source in plan.stored)
+        for source, at in layout.sources(plan, y, downwards)
+    ]
+    reach = max((2**40 if each is None else each[-1] for each in steps), default=0) * y.dtype.itemsize
+    return reach <= block[1] * y.dtype.itemsize or reach * product.depth <= _CACHED_BYTES
+
+
+def _packed(product: Product, first: Index, count: int, width: int, depth: Val | None) -> Source:
+    """Copies `count` columns of y into panels of `width`, each contiguous along K."""
+    tiles, element = product.tiles, product.result.element
+    stagger = CACHE_LINE * 8 // element.bits
+    shape = (-(-count // width), product.depth, width)
+    panels = tiles.allocate(element, shape, (product.depth * width + stagger, width, 1))
+
+    def placed(indices: Indices) -> Indices:
+        panel, column = indices[1].divided(width)
+        return panel, indices[0], column
+
+    def write(indices: Indices, value: Val) -> None:
+        panels.write(placed(indices), value.to(element))
+
+    y, axis = _shifted(product.matrix(product.y), first), product.cheapest_axis(product.y)
+    if product.depth < 4 or width % min(tiles.target.lanes(), 8):
+        axis = 1
+    needs = (depth, product.remaining(first))
+    tiles.transfer((product.depth, count), needs, y, axis, write, 1, width, tiles.plan.cost(product.y))
+    return lambda indices: panels.read(placed(indices))
+
+
+def _dot_products(product: Product, lanes: int) -> None:
+    """Both operands run along K in memory, so lanes follow K and are summed at the end."""
+    tiles, code, element = product.tiles, product.code, product.result.element
+    depth = product.useful_depth()
+    x, y = product.staged(product.x, (product.needed_rows, depth), element), product.matrix(product.y)
+    height = min(product.rows, 4 if product.columns > 1 else 8)
+    width = min(
+        product.columns, 8 if height == 1 else 4 if height == 2 or tiles.target.registers == 32 else 2
+    )
+
+    def block(starts: list[Index], sizes: list[int]) -> None:
+        columns = product.clamped(starts[0], sizes[0], product.columns, product.needed_columns)
+        rows = product.clamped(starts[1], sizes[1], product.rows, product.needed_rows)
+        zero = code.const(0, element.of(lanes))
+        partials = [[Slot(code, zero.ty, zero) for _ in columns] for _ in rows]
+
+        def step(position: list[Index], count: list[int]) -> None:
+            def filled(value: Val) -> Val:
+                return value.to(element).pick(
+                    [min(lane, count[0]) for lane in range(lanes)], zero.pick(range(count[0]))
+                )
+
+            rights = [filled(y(along((position[0], column), 0, count[0]))) for column in columns]
+            for row, slots in zip(rows, partials, strict=True):
+                left = filled(x(along((row, position[0]), 1, count[0])))
+                for right, slot in zip(rights, slots, strict=True):
+                    slot.set(left.fma(right, slot.get()))
+
+        tiles.loops.nest([Span(product.depth, lanes, depth)], step)
+        totals = product.start(rows, starts[0], sizes[0])
+        sums = [_lane_sums([slot.get() for slot in slots]) for slots in partials]
+        product.finish(
+            rows, starts[0], [total.get() + each for total, each in zip(totals, sums, strict=True)]
+        )
+
+    product.visit(
+        [
+            Span(product.columns, width, product.needed_columns),
+            Span(product.rows, height, product.needed_rows),
+        ],
+        block,
+    )
+
+
+def _lane_sums(vectors: list[Val]) -> Val:
+    """One lane for each vector, holding the sum of that vector's lanes."""
+    joined = concatenate(vectors)
+    while joined.ty.lanes > len(vectors):
+        joined = joined.pick(range(0, joined.ty.lanes, 2)) + joined.pick(range(1, joined.ty.lanes, 2))
+    return joined

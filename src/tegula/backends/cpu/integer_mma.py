@@ -1,0 +1,163 @@
+"""`mma` and `mma_scaled` on small integers, through the target's dot-product instructions.
+
+A 32-bit lane owns one column and takes four neighbours along K at a time (a quad). A right
+operand that is stored as `[K/4, N, 4]` therefore loads as whole vectors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tegula.backends.cpu import instructions
+from tegula.backends.cpu.emit import F32, I16, I32, U16, Val, concatenate
+from tegula.backends.cpu.index import Index, along
+from tegula.backends.cpu.instructions import Dot
+from tegula.backends.cpu.loops import Span
+from tegula.backends.cpu.memory import Window
+from tegula.backends.cpu.product import Product, each_matrix
+from tegula.backends.cpu.tiles import Tiles
+from tegula.compiler.ir import Op
+from tegula.compiler.ranges import value_range
+
+_QUAD = 4
+_UNSCALED_GROUP = 32
+
+Quads = Callable[[Index, Index, int], list[Val]]
+"""Takes a place along K, a first column and a count; gives one vector for each dot instruction."""
+
+
+def applies(op: Op) -> bool:
+    x = op.operands[0]
+    return x.dtype.is_integer and x.shape[-1] % _QUAD == 0
+
+
+def lower(tiles: Tiles, op: Op, result: Window) -> None:
+    dot = instructions.choose_dot(tiles.target, value_range(op.operands[0]), value_range(op.operands[1]))
+    each_matrix(tiles, op, result, lambda product: _Multiplication(product, dot).emit())
+
+
+class _Multiplication:
+    def __init__(self, product: Product, dot: Dot) -> None:
+        self.product, self.dot, self.tiles = product, dot, product.tiles
+        self.lanes = self.tiles.target.lanes()
+        self.scales = product.op.operands[3:]
+        self.group = (
+            product.depth // self.scales[0].shape[-1]
+            if self.scales
+            else math.gcd(product.depth, _UNSCALED_GROUP)
+        )
+        rows, vectors = instructions.integer_block(self.tiles.target)
+        self.block = (min(rows, product.rows), vectors * self.lanes)
+        self.packs = product.rows > self.block[0]
+        every_row = (product.needed_rows, None)
+        self.x = product.staged(product.x, every_row, dot.element)
+        if self.scales:
+            self.x_scale = product.staged(self.scales[0], every_row)
+            y_scale = self.scales[1]
+            self.y_scale = product.staged(y_scale, (None, None)) if self.packs else product.matrix(y_scale)
+
+    def emit(self) -> None:
+        self.product.each_strip(self.block[1], self._multiply_strip)
+
+    def _multiply_strip(self, first: Index, count: int) -> None:
+        """One register block's columns of y stay in the first-level cache while every row passes."""
+        product = self.product
+        y = (
+            self._packed(first, count)
+            if self.packs
+            else lambda at, column, n: self._quads(at, first.plus(column), n)
+        )
+
+        def microkernel(rows: list[Index], _: Index, __: int) -> None:
+            totals = product.start(rows, first, count)
+
+            def add_group(number: list[Index], _: list[int]) -> None:
+                sums = self._group_sums(rows, y, number[0].times(self.group), count)
+                y_scale = self.y_scale(along((number[0], first), 1, count)) if self.scales else None
+                for total, row, each in zip(totals, rows, sums, strict=True):
+                    if y_scale is None:
+                        total.set(total.get() + each)
+                    else:
+                        total.set(each.to(F32).fma(self.x_scale((row, number[0])) * y_scale, total.get()))
+
+            groups = [Span(product.depth // self.group)]
+            is_short = groups[0].size <= 2 and product.in_registers
+            (self.tiles.loops.unrolled if is_short else self.tiles.loops.nest)(groups, add_group)
+            product.finish(rows, first, [total.get() for total in totals])
+
+        product.each_block(self.block, first, count, microkernel)
+
+    def _group_sums(self, rows: list[Index], y: Quads, start: Index, count: int) -> list[Val]:
+        dot, lanes = self.dot, self.lanes
+        columns = range(0, count, lanes)
+        partials: dict[tuple[int, int], Val] = {}
+        sums: dict[tuple[int, int], Val] = {}
+        steps = self.group // dot.depth
+        for step in range(steps):
+            quad, part = divmod(step * dot.depth, _QUAD)
+            if part == 0:
+                rights = [y(start.plus(quad * _QUAD), Index((c,)), min(lanes, count - c)) for c in columns]
+            for place, row in enumerate(rows):
+                neighbours = self.x(along((row, start.plus(step * dot.depth)), 1, dot.depth))
+                left = neighbours.view(I32).spread(lanes).view(dot.element)
+                for column, right in enumerate(rights):
+                    partials[place, column] = self._pinned(
+                        dot.step(partials.get((place, column)), left, right[part // dot.depth])
+                    )
+            if (step + 1) % dot.max_steps == 0 or step + 1 == steps:
+                sums = {
+                    key: dot.finish(x) + sums[key] if sums else dot.finish(x) for key, x in partials.items()
+                }
+                partials.clear()
+        return [
+            concatenate([sums[place, c] for c in range(len(columns))]).pick(range(count))
+            for place in range(len(rows))
+        ]
+
+    def _pinned(self, partial: Val) -> Val:
+        """Keeps LLVM from regrouping the sums, which makes every product live at once and spills them."""
+        register = "v" if self.tiles.target.has("avx512bw") else "x" if self.tiles.target.is_x86 else "w"
+        return partial.code.emit(partial.ty, f'call {partial.ty} asm "", "={register},0"({partial})')
+
+    def _quads(self, at: Index, column: Index, count: int) -> list[Val]:
+        lanes = range(_QUAD * self.lanes)
+        indices = (
+            at.plus([lane % _QUAD for lane in lanes]),
+            column.plus([min(lane // _QUAD, count - 1) for lane in lanes]),
+        )
+        quads = self.product.matrix(self.product.y)(indices)
+        if self.dot.depth == _QUAD:
+            return [quads.to(self.dot.element)]
+        pairs = [[lane for lane in lanes if lane % _QUAD // 2 == half] for half in (0, 1)]
+        if quads.ty.bits == 16:
+            return [quads.pick(pair).to(I16) for pair in pairs]
+        # Widening in place is one byte shuffle, where a conversion would have to cross the vector's halves.
+        zero, is_signed = quads.code.const(0, quads.ty), quads.ty.kind == "i"
+        spaced = [
+            [pick for lane in pair for pick in ((len(lanes), lane) if is_signed else (lane, len(lanes)))]
+            for pair in pairs
+        ]
+        wide = [quads.pick(picks, zero).view(I16 if is_signed else U16) for picks in spaced]
+        return [(each >> 8 if is_signed else each).to(I16) for each in wide]
+
+    def _packed(self, first: Index, count: int) -> Quads:
+        """Decodes a strip of y once, into the order in which the microkernel reads it."""
+        dot, vectors = self.dot, -(-count // self.lanes)
+        width, parts = dot.depth * self.lanes, _QUAD // dot.depth
+        strip = self.tiles.allocate(dot.element, (self.product.depth // _QUAD, vectors, parts, width))
+
+        def place(at: Index, column: Index, part: int) -> tuple[Index, ...]:
+            vector = Index((column.lanes[0] // self.lanes,))
+            return at.divided(_QUAD)[0], vector, Index((part,)), Index(tuple(range(width)))
+
+        def pack_group(start: list[Index], size: list[int]) -> None:
+            for at in (start[0].plus(offset) for offset in range(0, size[0], _QUAD)):
+                for column in range(0, count, self.lanes):
+                    for part, vector in enumerate(
+                        self._quads(at, first.plus(column), min(self.lanes, count - column))
+                    ):
+                        strip.write(place(at, Index((column,)), part), vector)
+
+        self.tiles.loops.nest([Span(self.product.depth, math.lcm(self.group, _UNSCALED_GROUP))], pack_group)
+        return lambda at, column, _: [strip.read(place(at, column, part)) for part in range(parts)]

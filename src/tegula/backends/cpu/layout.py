@@ -1,0 +1,119 @@
+"""How a fused tile lies in memory: what it reads, and along which axis vectors are cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tegula.backends.cpu.index import ZERO, Indices, UnevenLanes, along, lane_count, source_indices
+from tegula.backends.cpu.memory import dense_strides
+from tegula.backends.cpu.plan import READS_MEMORY, Plan
+from tegula.compiler import dtypes, ir
+from tegula.compiler.ir import Value
+
+
+def origin(value: Value) -> Indices:
+    return (ZERO,) * len(value.shape)
+
+
+def sources(plan: Plan, value: Value, indices: Indices) -> Iterator[tuple[Value, Indices]]:
+    """The stored tiles, loads and gathers behind the elements of `value` at constant `indices`."""
+    pending, seen = [(value, indices)], set()
+    while pending:
+        value, indices = item = pending.pop()
+        if item in seen or not value.shape:
+            continue
+        seen.add(item)
+        if value in plan.stored or value.kind in READS_MEMORY:
+            yield item
+        elif value.op is not None and value.operands:
+            inner = source_indices(value.op, indices)
+            pending += [
+                (x, inner) for x in (value.operands[1:] if value.kind == "lookup" else value.operands)
+            ]
+
+
+def is_plain(plan: Plan, value: Value) -> bool:
+    """Whether reading `value` is just reading memory."""
+    while plan.is_fused(value) and value.kind in ir.SHAPE_OPS:
+        value = value.operands[0]
+    return not plan.is_fused(value) or value.kind == "load"
+
+
+def memory_steps(source: Value, indices: Indices, is_stored: bool) -> tuple[int, ...] | None:
+    """Each lane's distance in memory from the first, if it is a constant."""
+    if source.kind == "gather" and not is_stored:
+        return lane_steps(source.operands[1], indices)
+    strides: list[int | None] = list(dense_strides(source.shape))
+    if source.op is not None and not is_stored:
+        strides = [stride.constant for stride in ir.Window.of(source.op).strides]
+    total = ZERO
+    for index, stride in zip(indices, strides, strict=True):
+        if stride is None and not index.is_uniform:
+            return None
+        total = total.plus(index.times(stride or 0))
+    return tuple(lane - total.lanes[0] for lane in total.offsets(lane_count(indices)))
+
+
+def cheapest_axis(plan: Plan, value: Value, preferred: int, lanes: int, *, fresh: bool = False) -> int:
+    """The axis along which the fewest sources are scattered. `fresh` looks at how a stored tile is made."""
+
+    def scattered(axis: int) -> int:
+        indices = along(origin(value), axis, min(lanes, value.shape[axis]))
+        if fresh and value.kind in READS_MEMORY:
+            found = [memory_steps(value, indices, False)]
+        else:
+            inner = source_indices(value.op, indices) if fresh and value.op and value.operands else indices
+            roots = [x for x in value.operands if len(x.shape) == len(inner)] if fresh else [value]
+            leaves = (leaf for root in roots for leaf in sources(plan, root, inner))
+            found = [memory_steps(leaf, at, leaf in plan.stored) for leaf, at in leaves]
+        return sum(steps is None or max(map(abs, steps)) >= 4 * len(steps) - 3 > 1 for steps in found)
+
+    others = [axis for axis, size in enumerate(value.shape) if size >= 4 and axis != preferred]
+    return min([preferred, *others], key=scattered) if others and scattered(preferred) else preferred
+
+
+def lane_steps(offsets: Value, indices: Indices) -> tuple[int, ...] | None:
+    """How far each lane of an integer tile is from the first, where that follows from how it was made."""
+    count = lane_count(indices)
+    if count == 1:
+        return (0,)
+    op = offsets.op
+    if op is None or not offsets.operands:
+        return (
+            tuple(lane - indices[0].lanes[0] for lane in indices[0].lanes) if offsets.kind == "iota" else None
+        )
+    is_linear = op.kind in ("add", "sub", "mul", "cast") and offsets.dtype in (dtypes.int32, dtypes.int64)
+    if not is_linear and op.kind not in ir.SHAPE_OPS:
+        return (0,) * count if _is_uniform(offsets, indices) else None
+    try:
+        inner = source_indices(op, indices)
+    except UnevenLanes:
+        return None
+    found = [lane_steps(x, inner) for x in (op.operands if is_linear else op.operands[:1])]
+    steps = [each * (count // len(each)) for each in found if each is not None]
+    if len(steps) < len(found):
+        return None
+    if op.kind == "mul":
+        factors = [operand.constant for operand in op.operands]
+        if not any(steps[0] + steps[1]):
+            return steps[0]
+        side = 0 if factors[1] is not None else 1
+        return None if factors[1 - side] is None else tuple(step * factors[1 - side] for step in steps[side])
+    sign = -1 if op.kind == "sub" else 1
+    return steps[0] if len(steps) == 1 else tuple(a + sign * b for a, b in zip(*steps, strict=True))
+
+
+def _is_uniform(value: Value, indices: Indices) -> bool:
+    """Whether all lanes are made from the same elements of broadcast tiles."""
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if value.op is not None and value.kind == "broadcast":
+            if lane_count(source_indices(value.op, indices)) > 1:
+                return False
+        elif value.kind not in ir.ELEMENTWISE:
+            return False
+        elif value not in seen:
+            seen.add(value)
+            pending += value.operands
+    return True

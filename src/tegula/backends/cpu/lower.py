@@ -1,0 +1,362 @@
+"""Lowers a kernel's statements to an LLVM module with two entry points.
+
+    guard(job, failure)                     once a launch
+    blocks(job, begin, end, arena, failure) for a range of blocks, the grid's last axis fastest
+
+`job` holds 64-bit words: the grid, then the parameters. Both give 0, or 1 after they have written
+the number of a failed check and its details to `failure`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tegula.backends.cpu import elementwise, float_mma, integer_mma, memory, reductions
+from tegula.backends.cpu.emit import F64, FLAG, I32, I64, POINTER, U64, Function, Module, Slot, Ty, Val
+from tegula.backends.cpu.index import ZERO, Index, Indices, lane_count
+from tegula.backends.cpu.loops import Scope, Span
+from tegula.backends.cpu.memory import Window, from_memory, register_type, to_memory
+from tegula.backends.cpu.plan import FUSABLE, Plan
+from tegula.backends.cpu.target import Target
+from tegula.backends.cpu.tiles import Tiles
+from tegula.compiler import dtypes, ir
+from tegula.compiler.demand import Demand
+from tegula.compiler.ir import Block, Op, Value
+
+PRINT_SYMBOL = "tegula_print"
+POLL_SYMBOL = "tegula_poll"
+STOPPED = -1
+"""In place of a check's number: the launch was interrupted, or failed elsewhere."""
+_TURNS_BETWEEN_POLLS = 1 << 12
+
+
+@dataclass(frozen=True)
+class Lowered:
+    text: str
+    arena_bytes: int
+
+
+def lower(kernel: ir.Kernel, target: Target) -> Lowered:
+    module, plan, demand = Module(), Plan(kernel), Demand(kernel)
+
+    guard = Function(module, "guard", I64, [POINTER, POINTER])
+    job, failure = guard.params
+    _Statements(kernel, Tiles(guard, target, plan, demand, job), job, failure).run(kernel.guard)
+
+    blocks = Function(module, "blocks", I64, [POINTER, I64, I64, POINTER, POINTER])
+    job, begin, end, arena, failure = blocks.params
+    blocks.exclusive = {0, 3}
+    tiles = Tiles(blocks, target, plan, demand, arena)
+    statements = _Statements(kernel, tiles, job, failure)
+    with blocks.counting(begin, end) as statements.block_number:
+        statements.run(kernel.body)
+
+    for function in (guard, blocks):
+        function.line("ret i64 0")
+    return Lowered(str(module), tiles.arena_bytes)
+
+
+def _scalar_type(value: Value) -> Ty:
+    return POINTER if value.type.is_memory else register_type(value.dtype)
+
+
+class _Statements:
+    def __init__(self, kernel: ir.Kernel, tiles: Tiles, job: Val, failure: Val) -> None:
+        self.tiles, self.code, self.scalars = tiles, tiles.code, tiles.scalars
+        self.failure = failure
+        self.block_number = self.code.const(0)
+        self.sites = {op: number for number, op in enumerate(kernel.sites())}
+        self.grid = [job.offset(axis, I64).load(I64) for axis in range(ir.GRID_RANK)]
+        for place, param in enumerate(kernel.entry.params, start=ir.GRID_RANK):
+            ty = _scalar_type(param)
+            word = job.offset(place, I64).load({"p": POINTER, "f": F64}.get(ty.kind, I64))
+            self.scalars[param] = word if ty == POINTER else word.to(ty)
+        self.run(kernel.entry)
+
+    def run(self, block: Block) -> None:
+        for op in block.ops:
+            with self.tiles.loops.entering(Scope()):
+                getattr(self, f"_{op.kind}", self._fusable)(op)
+
+    def _fusable(self, op: Op) -> None:
+        assert op.kind in FUSABLE
+        tiles, value = self.tiles, op.result
+        if not value.shape:
+            self.scalars[value] = tiles.compute(value, ())
+        elif value in tiles.plan.stored:
+            buffer = tiles.buffer_for(value)
+            tiles.copy(value, buffer.write, tiles.needs(value), fresh=True)
+            tiles.buffers[value] = buffer
+
+    def _fill(self, buffer: Window, value: Value, like: Value) -> None:
+        if self.tiles.buffers.get(value) is not buffer:
+            self.tiles.copy(value, buffer.write, self.tiles.needs(like))
+
+    def _define(self, value: Value, buffer: Window) -> None:
+        if value.shape:
+            self.tiles.buffers[value] = buffer
+        else:
+            self.scalars[value] = buffer.read(())
+
+    def _bid(self, op: Op) -> None:
+        axis = op.attrs["axis"]
+        later = functools.reduce(Val.__mul__, self.grid[axis + 1 :], self.code.const(1))
+        self.scalars[op.result] = (self.block_number.to(U64) / later % self.grid[axis]).to(I32)
+
+    def _num_blocks(self, op: Op) -> None:
+        self.scalars[op.result] = self.grid[op.attrs["axis"]].to(I32)
+
+    def _memory_at(self, op: Op) -> None:
+        table, index = (self.scalars[operand] for operand in op.operands)
+        self.scalars[op.result] = table.offset(index, POINTER).load(POINTER)
+
+    def _load(self, op: Op) -> None:
+        self.tiles.open_window(op, op.result.shape)
+        self._fusable(op)
+
+    def _store(self, op: Op) -> None:
+        tile = op.operands[-1]
+        window = self.tiles.open_window(op, tile.shape)
+        unit = [axis for axis, stride in enumerate(window.strides) if stride == 1 and tile.shape[axis] > 1]
+        self.tiles.copy(tile, window.write, window.rooms, sink_axis=unit[-1] if unit else None)
+
+    def _prefetch(self, op: Op) -> None:
+        window = self.tiles.open_window(op, op.attrs["shape"])
+        line = memory.CACHE_LINE // op.operands[0].dtype.itemsize
+        spans = [
+            Span(size, line if stride == 1 else 1)
+            for size, stride in zip(window.shape, window.strides, strict=True)
+        ]
+        self.tiles.visit(
+            spans, lambda starts, _: memory.prefetch(window.address(starts)), cost=1, split=False
+        )
+
+    def _scatter(self, op: Op) -> None:
+        def write(indices: Indices, value: Val) -> None:
+            value = to_memory(value).spread(lane_count(indices))
+
+            def scattered(pointers: Val, mask: Val, is_rare: bool) -> None:
+                if is_rare:
+                    self.code.outlined("scatter", None, memory.scatter, pointers, mask, value)
+                else:
+                    memory.scatter(pointers, mask, value)
+
+            self.tiles.access(op, indices, lambda pointer: pointer.store(value), scattered, lambda: None)
+
+        self.tiles.copy(op.operands[3], write, [None] * len(op.operands[3].shape))
+
+    def _atomic(self, op: Op) -> None:
+        tiles, result = self.tiles, self.tiles.buffer_for(op.result)
+
+        def element(starts: list[Index], _: list[int]) -> None:
+            offset, present, *updates = (to_memory(tiles.at(x, tuple(starts))) for x in op.operands[1:])
+            pointer = self.scalars[op.operands[0]].offset(offset, updates[0].ty)
+            old = self.code.either(
+                present.ne(0), lambda: self._update(op, pointer, updates), lambda: updates[0]
+            )
+            result.write(tuple(starts), from_memory(old, result.element))
+
+        tiles.loops.nest([Span(size) for size in op.result.shape], element)
+        self._define(op.result, result)
+
+    def _update(self, op: Op, pointer: Val, updates: Sequence[Val]) -> Val:
+        code, kind, dtype, ty = self.code, op.attrs["update"], op.result.dtype, updates[0].ty
+        bits = Ty("u", ty.bits)
+
+        def swap(expected: Val, desired: Val) -> Val:
+            pair = code.emit(
+                bits, f"cmpxchg {pointer}, {expected.view(bits)}, {desired.view(bits)} seq_cst seq_cst"
+            )
+            return code.emit(bits, f"extractvalue {{{bits}, i1}} {pair.ref}, 0").view(ty)
+
+        if kind == "cas":
+            return swap(*updates)
+        if kind == "xchg" or not dtype.is_float:
+            name = f"u{kind}" if kind in ("min", "max") and ty.kind == "u" else kind
+            return code.emit(ty, f"atomicrmw {name} {pointer}, {updates[0]} seq_cst")
+        wide = dtypes.float32 if dtype.is_narrow_float else dtype
+        seen, again, after = Slot(code, ty, pointer.load(ty)), code.new_label(), code.new_label()
+        code.jump(again)
+        code.label = again
+        old = seen.get()
+        operands = (elementwise.cast(x, dtype, wide, self.tiles.target) for x in (old, updates[0]))
+        seen.set(
+            swap(
+                old, elementwise.cast(elementwise.OPERATIONS[kind](*operands), wide, dtype, self.tiles.target)
+            )
+        )
+        code.branch(seen.get().view(bits).eq(old.view(bits)), after, again)
+        code.label = after
+        return old
+
+    def _fence(self, op: Op) -> None:
+        self.code.line("fence acq_rel")
+
+    def _check(self, op: Op) -> None:
+        ok, *details = (self.scalars[operand] for operand in op.operands)
+        with self.code.when(~ok, likely=False):
+            self._fail(self.sites[op], details)
+
+    def _assume(self, op: Op) -> None:
+        """Compiled code takes the claim on trust."""
+
+    def _fail(self, site: int, details: Sequence[Val] = ()) -> None:
+        for place, word in enumerate((self.code.const(site), *details)):
+            self.failure.offset(place, I64).store(word)
+        self.code.give(self.code.const(1))
+
+    def _print(self, op: Op) -> None:
+        table = self.code.allocate(f"[{len(op.operands)} x ptr]")
+        with self.tiles.scratch():
+            for place, tile in enumerate(op.operands):
+                buffer = self.tiles.allocate(register_type(tile.dtype), tile.shape)
+                self.tiles.copy(tile, buffer.write, [None] * len(tile.shape))
+                table.offset(place, POINTER).store(buffer.pointer)
+            self.code.call(PRINT_SYMBOL, None, self.code.const(self.sites[op]), table)
+
+    def _repack(self, op: Op) -> None:
+        source, value = op.operands[0], op.result
+        if value.size <= source.size:
+            self._fusable(op)
+            return
+        buffer = self.tiles.buffer_for(value)
+        strides = memory.dense_strides(source.shape)
+        wide = dataclasses.replace(
+            buffer, element=register_type(source.dtype), shape=source.shape, strides=strides
+        )
+        self._fill(wide, source, source)
+        self._define(value, buffer)
+
+    def _write_part(self, buffer: Window, part: Value, corner: Sequence[Index]) -> None:
+        def write(indices: Indices, value: Val) -> None:
+            buffer.write(
+                tuple(index.plus(start) for index, start in zip(indices, corner, strict=True)), value
+            )
+
+        self.tiles.copy(part, write, [None] * len(part.shape))
+
+    def _cat(self, op: Op) -> None:
+        buffer, axis, start = self.tiles.buffer_for(op.result), op.attrs["axis"], 0
+        for part in op.operands:
+            self._write_part(
+                buffer, part, [Index((start,)) if a == axis else ZERO for a in range(len(part.shape))]
+            )
+            start += part.shape[axis]
+        self._define(op.result, buffer)
+
+    def _insert(self, op: Op) -> None:
+        (whole, part, *places), buffer = op.operands, self.tiles.buffer_for(op.result)
+        self._fill(buffer, whole, whole)
+        corner = self.tiles.places(whole.shape, part.shape, places)
+        self._write_part(
+            buffer, part, [place.times(size) for place, size in zip(corner, part.shape, strict=True)]
+        )
+        self._define(op.result, buffer)
+
+    def _reduce(self, op: Op) -> None:
+        buffers = [self.tiles.buffer_for(result) for result in op.results]
+        (reductions.reduce if op.kind == "reduce" else reductions.scan)(self.tiles, op, buffers)
+        for result, buffer in zip(op.results, buffers, strict=True):
+            self._define(result, buffer)
+
+    _scan = _reduce
+
+    def _mma(self, op: Op) -> None:
+        buffer = self.tiles.buffer_for(op.result)
+        with self.tiles.scratch():
+            (integer_mma if integer_mma.applies(op) else float_mma).lower(self.tiles, op, buffer)
+        self._define(op.result, buffer)
+
+    _mma_scaled = _mma
+
+    def _home(self, value: Value) -> Window | Slot:
+        return self.tiles.buffer_for(value) if value.shape else Slot(self.code, _scalar_type(value))
+
+    def _assign(
+        self, homes: Sequence[Window | Slot], sources: Sequence[Value], like: Sequence[Value]
+    ) -> None:
+        """A parallel assignment: a source may sit in the home of another."""
+        tiles = self.tiles
+        with tiles.scratch():
+            moved: dict[Value, Window] = {}
+            for home, source in zip(homes, sources, strict=True):
+                if source in tiles.buffers and any(
+                    tiles.buffers[source] is other is not home for other in homes
+                ):
+                    moved[source] = tiles.allocate(register_type(source.dtype), source.shape)
+                    self._fill(moved[source], source, source)
+            original = {source: tiles.buffers[source] for source in moved}
+            tiles.buffers.update(moved)
+            for home, source, model in zip(homes, sources, like, strict=True):
+                home.set(self.scalars[source]) if isinstance(home, Slot) else self._fill(home, source, model)
+            tiles.buffers.update(original)
+
+    def _bind(self, values: Sequence[Value], homes: Sequence[Window | Slot]) -> None:
+        for value, home in zip(values, homes, strict=True):
+            if isinstance(home, Slot):
+                self.scalars[value] = home.get()
+            else:
+                self.tiles.buffers[value] = home
+
+    def _if(self, op: Op) -> None:
+        homes = [self._home(result) for result in op.results]
+
+        def arm(region: Block) -> None:
+            with self.tiles.scratch():
+                self.run(region)
+                self._assign(homes, region.results, op.results)
+
+        self.code.either(
+            self.scalars[op.operands[0]], *(functools.partial(arm, region) for region in op.regions)
+        )
+        self._bind(op.results, homes)
+
+    def _loop(self, op: Op) -> tuple[list[Window | Slot], Callable[[], None]]:
+        """Sets up the carried values, and gives their homes and a function that emits one turn."""
+        initial, params, following, _ = (
+            ([*column] for column in zip(*ir.carried(op), strict=True)) if op.results else ([], [], [], [])
+        )
+        homes = [self._home(param) for param in params]
+        self._assign(homes, initial, params)
+
+        def turn() -> None:
+            with self.tiles.scratch():
+                self._bind(params, homes)
+                self.run(op.regions[0])
+                self._assign(homes, following, params)
+
+        return homes, turn
+
+    def _for(self, op: Op) -> None:
+        homes, turn = self._loop(op)
+        index = op.regions[0].params[0]
+        start, stop, step = (self.scalars[bound].to(I64) for bound in op.operands[:3])
+        turns = elementwise.divide("ceildiv", stop - start, step, op.operands[2].constant)
+        with self.code.counting(0, turns) as count:
+            position = count * step + start
+            ty = register_type(index.dtype)
+            # The counter lies between its bounds; saying so lets LLVM keep addresses in 64 bits.
+            self.scalars[index] = (
+                position if ty == I64 else self.code.emit(ty, f"trunc nsw {position} to {ty}")
+            )
+            turn()
+        self._bind(op.results, homes)
+
+    def _while(self, op: Op) -> None:
+        code, (homes, turn) = self.code, self._loop(op)
+        turns, body, after = Slot(code, I64, code.const(0)), code.new_label(), code.new_label()
+        code.branch(self.scalars[op.operands[0]], body, after)
+        code.label = body
+        turn()
+        # A block may be waiting for a lock whose holder has failed, or the user may want it to stop.
+        turns.set(turns.get() + 1)
+        with code.when((turns.get() & (_TURNS_BETWEEN_POLLS - 1)).eq(0), likely=False):
+            stopped = code.call(POLL_SYMBOL, I64, self.failure).ne(0)
+            with code.when(stopped):
+                self._fail(STOPPED)
+        code.branch(self.scalars[op.regions[0].results[0]].to(FLAG), body, after)
+        code.label = after
+        self._bind(op.results, homes)

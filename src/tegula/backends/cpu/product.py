@@ -1,0 +1,172 @@
+"""What the float and integer matrix products share: operands, blocking, staging and prefetching."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tegula.backends.cpu import layout, memory
+from tegula.backends.cpu.emit import I64, U64, Slot, Ty, Val
+from tegula.backends.cpu.index import ZERO, Index, along, source_indices
+from tegula.backends.cpu.loops import Span
+from tegula.backends.cpu.memory import CACHE_LINE, Window, register_type
+from tegula.backends.cpu.tiles import Source, Tiles
+from tegula.compiler.ir import Op, Value
+
+Microkernel = Callable[[list[Index], Index, int], None]
+"""Takes the rows of a register block, its first column, and its number of columns."""
+
+
+class Product:
+    """One matrix of a possibly batched `mma`."""
+
+    def __init__(self, tiles: Tiles, op: Op, result: Window, batch: Sequence[Index]) -> None:
+        self.tiles, self.code, self.op, self.result, self.batch = tiles, tiles.code, op, result, tuple(batch)
+        self.x, self.y, self.acc = op.operands[:3]
+        (self.rows, self.depth), self.columns = self.x.shape[-2:], self.y.shape[-1]
+        self.needed_rows, self.needed_columns = tiles.needs(op.result)[-2:]
+        self.in_registers = tiles.is_small(op.result.shape, result.element)
+
+    def matrix(self, value: Value) -> Source:
+        return lambda indices: self.tiles.source(value)((*self.batch, *indices))
+
+    def is_plain(self, value: Value) -> bool:
+        return layout.is_plain(self.tiles.plan, value)
+
+    def cheapest_axis(self, value: Value) -> int:
+        """0 or 1: the matrix axis along which vectors of `value` are cheap to read."""
+        last = len(value.shape) - 1
+        return int(layout.cheapest_axis(self.tiles.plan, value, last, self.tiles.target.lanes()) != last - 1)
+
+    def staged(self, value: Value, needs: Sequence[Val | None], element: Ty | None = None) -> Source:
+        """An operand that is read many times: it is copied to memory unless it is there already."""
+        own = register_type(value.dtype)
+        element = element or own
+        if self.is_plain(value) and element.bits == own.bits:
+            return self.matrix(value)
+        shape, read = value.shape[-2:], self.matrix(value)
+        buffer = self.tiles.allocate(element, shape)
+        axis, cost = self.cheapest_axis(value), self.tiles.plan.cost(value)
+        width = self.tiles.width(element)
+        self.tiles.transfer(shape, needs, lambda at: read(at).to(element), axis, buffer.write, 1, width, cost)
+        return buffer.read
+
+    def start(self, rows: list[Index], column: Index, count: int) -> list[Slot]:
+        totals = [Slot(self.code, self.result.element.of(count)) for _ in rows]
+
+        def load() -> None:
+            for total, row in zip(totals, rows, strict=True):
+                total.set(self.matrix(self.acc)(along((row, column), 1, count)))
+
+        self.tiles.loops.once(load)
+        return totals
+
+    def finish(self, rows: list[Index], column: Index, totals: Sequence[Val]) -> None:
+        for total, row in zip(totals, rows, strict=True):
+            self.result.write((*self.batch, *along((row, column), 1, total.ty.lanes)), total)
+
+    def clamped(self, start: Index, count: int, size: int, needed: Val | None) -> list[Index]:
+        """`count` neighbours. Those past `needed` repeat the last one before it, which keeps reads inside."""
+        if needed is None:
+            return [start.plus(step) for step in range(count)]
+        last = (needed - 1).at_least(0)
+        return [Index.of(start.plus(step).first(self.code).at_most(last), size) for step in range(count)]
+
+    def visit(self, spans: list[Span], body: Callable[[list[Index], list[int]], None]) -> None:
+        if self.in_registers and math.prod(-(-span.size // span.block) for span in spans) <= 2:
+            self.tiles.loops.unrolled(spans, body, split=False)
+        else:
+            self.tiles.loops.nest(spans, body, split=False)
+
+    def each_block(self, block: tuple[int, int], first: Index, count: int, microkernel: Microkernel) -> None:
+        """Covers all rows and `count` columns from `first`. A block of rows stays in cache across columns."""
+
+        def body(starts: list[Index], sizes: list[int]) -> None:
+            microkernel(self.clamped(starts[0], sizes[0], self.rows, self.needed_rows), starts[1], sizes[1])
+
+        self.visit(
+            [Span(self.rows, block[0], self.needed_rows), Span(count, block[1], self.remaining(first))], body
+        )
+
+    def remaining(self, first: Index) -> Val | None:
+        return None if self.needed_columns is None else self.needed_columns - first.first(self.code)
+
+    def each_strip(self, width: int, body: Callable[[Index, int], None]) -> None:
+        self.visit(
+            [Span(self.columns, width, self.needed_columns)], lambda starts, sizes: body(starts[0], sizes[0])
+        )
+
+    def useful_depth(self) -> Val | None:
+        """Where along K both operands turn into zero padding, so that the rest adds nothing."""
+        rooms = [self._zero_from(self.x, -1), self._zero_from(self.y, -2)]
+        return None if rooms[0] is None or rooms[1] is None else rooms[0].at_least(rooms[1])
+
+    def _zero_from(self, value: Value, axis: int) -> Val | None:
+        if value.shape[axis] == 1:
+            return None
+        size, indices = (
+            value.shape[axis],
+            along(layout.origin(value), axis % len(value.shape), value.shape[axis]),
+        )
+        while value.op is not None and value.kind in ("cast", "permute", "reshape") and _keeps_zero(value):
+            value, indices = value.operands[0], source_indices(value.op, indices)
+        moving = [place for place, index in enumerate(indices) if not index.is_uniform]
+        if value.op is None or value.kind != "load" or len(moving) != 1 or value.shape[moving[0]] != size:
+            return None
+        return None if any(value.attrs["padding"].tobytes()) else self.tiles.arrays[value.op].rooms[moving[0]]
+
+    def array_behind(self, value: Value) -> Window | None:
+        """The one array that a fused operand is read from."""
+        plan = self.tiles.plan
+        found = [source for source, _ in layout.sources(plan, value, layout.origin(value))]
+        loads = [
+            source
+            for source in found
+            if source.kind == "load" and source.size == value.size and plan.is_fused(source)
+        ]
+        return self.tiles.arrays[loads[0].op] if len(loads) == 1 and loads[0].op else None
+
+
+def _keeps_zero(value: Value) -> bool:
+    return "e8m0" not in value.dtype.name + value.operands[0].dtype.name
+
+
+def each_matrix(tiles: Tiles, op: Op, result: Window, body: Callable[[Product], None]) -> None:
+    spans = [
+        Span(size, 1, need) for size, need in zip(op.result.shape[:-2], tiles.needs(op.result), strict=False)
+    ]
+    tiles.loops.nest(spans, lambda batch, _: body(Product(tiles, op, result, batch)), split=False)
+
+
+class Lookahead:
+    """Prefetches the tile that a load will read next time, a few lines with each register block.
+
+    The next tile is taken to lie as far on as this one lay from the last.
+    """
+
+    def __init__(self, product: Product, window: Window, calls: int) -> None:
+        code = product.code
+        self._window, self._code = window, code
+        here, previous = window.pointer.to(I64), Slot(code, I64)
+        code.initialize(previous)
+        self._step = here - previous.get()
+        previous.set(here)
+        line = CACHE_LINE * 8 // window.element.bits
+        self._blocks = [line if stride == 1 else 1 for stride in window.strides]
+        self._counts = [-(-size // block) for size, block in zip(window.shape, self._blocks, strict=True)]
+        self._order = sorted(range(len(window.shape)), key=lambda axis: window.strides[axis] != 1)
+        self._share = -(-math.prod(self._counts) // calls)
+        self._done = Slot(code, I64, code.const(0))
+
+    def advance(self) -> None:
+        code, done = self._code, self._done.get()
+        with code.counting(done, (done + self._share).at_most(math.prod(self._counts))) as number:
+            indices: list[Index] = [ZERO] * len(self._counts)
+            rest = number.to(U64)
+            for axis in self._order:
+                indices[axis] = Index.of((rest % self._counts[axis]).to(I64), self._counts[axis]).times(
+                    self._blocks[axis]
+                )
+                rest /= self._counts[axis]
+            memory.prefetch(self._window.address(indices).offset(self._step), level=2)
+        self._done.set(done + self._share)

@@ -1,0 +1,147 @@
+"""Reductions and scans, with the op's region as the combining function on whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tegula.backends.cpu import elementwise, layout
+from tegula.backends.cpu.emit import Slot, Val
+from tegula.backends.cpu.index import Index, Indices, along
+from tegula.backends.cpu.loops import Span
+from tegula.backends.cpu.memory import Window
+from tegula.backends.cpu.tiles import Tiles, last_long_axis
+from tegula.compiler.ir import Op
+
+# An add takes about four cycles and two can start in each, so one chain would leave the core idle.
+_CHAINS = 4
+
+
+class _Fold:
+    def __init__(self, tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
+        self.tiles, self.op, self.results = tiles, op, results
+        self.axis: int = op.attrs["axis"]
+        self.inputs = op.operands[: len(results)]
+        self.identities = [tiles.scalars[identity] for identity in op.operands[len(results) :]]
+        self.shape = self.inputs[0].shape
+        self.cost = sum(tiles.plan.cost(x) for x in self.inputs if tiles.plan.is_fused(x)) + len(
+            op.regions[0].ops
+        )
+        lanes = tiles.target.lanes()
+        self.lane_axis = layout.cheapest_axis(tiles.plan, self.inputs[0], last_long_axis(self.shape), lanes)
+        if (
+            self.lane_axis == self.axis
+            and self.shape[self.axis] <= 4
+            and self.inputs[0].size > self.shape[self.axis]
+        ):
+            self.lane_axis = last_long_axis(
+                tuple(1 if a == self.axis else s for a, s in enumerate(self.shape))
+            )
+
+    def combine(self, earlier: Sequence[Val], later: Sequence[Val]) -> list[Val]:
+        region = self.op.regions[0]
+        known = self.tiles.scalars | dict(zip(region.params, (*earlier, *later), strict=True))
+        for op in region.ops:
+            known[op.result] = elementwise.apply(op, [known[x] for x in op.operands], self.tiles.target)
+        lanes = max(value.ty.lanes for value in (*earlier, *later))
+        return [known[result].spread(lanes) for result in region.results]
+
+    def start(self, lanes: int) -> list[Slot]:
+        return [Slot(self.tiles.code, identity.ty.of(lanes), identity) for identity in self.identities]
+
+    def read(self, indices: Indices) -> list[Val]:
+        return [self.tiles.source(tile)(indices) for tile in self.inputs]
+
+    def fill(self, values: list[Val], lanes: int, shift: int = 0) -> list[Val]:
+        """Moves values `shift` lanes up in vectors of `lanes`, with the identity around them."""
+        count = values[0].ty.lanes
+        picks = [lane - shift if 0 <= lane - shift < count else count for lane in range(lanes)]
+        return [
+            x.pick(picks, identity.spread(count)) for x, identity in zip(values, self.identities, strict=True)
+        ]
+
+    def other_spans(self, needs: list[Val | None], width: int) -> list[Span]:
+        """The nest around the folded axis, which appears in it as a single block."""
+        spans = [Span(size, 1, need) for size, need in zip(self.shape, needs, strict=True)]
+        spans[self.lane_axis] = Span(self.shape[self.lane_axis], width, needs[self.lane_axis])
+        spans[self.axis] = Span(1)
+        return spans
+
+    def indices(self, starts: list[Index], position: Index, lanes: int) -> Indices:
+        return along([position if a == self.axis else s for a, s in enumerate(starts)], self.lane_axis, lanes)
+
+
+def _set(slots: list[Slot], values: Sequence[Val]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        slot.set(value)
+
+
+def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
+    fold = _Fold(tiles, op, results)
+    axis, length = fold.axis, fold.shape[fold.axis]
+    is_across_lanes = fold.lane_axis == axis
+    width = tiles.target.lanes() * (_CHAINS if len(results) == 1 and fold.cost < 12 else 1)
+    if is_across_lanes:
+        while width > 1 and (width > length or (width > tiles.target.lanes() and 2 * width > length)):
+            width //= 2
+    needs = tiles.needs(op.result) if len(results) == 1 else [None] * (len(fold.shape) - 1)
+
+    def row(starts: list[Index], sizes: list[int]) -> None:
+        lanes = width if is_across_lanes else sizes[fold.lane_axis]
+        totals = fold.start(lanes)
+
+        def step(position: list[Index], count: list[int]) -> None:
+            values = fold.read(fold.indices(starts, position[0], count[0] if is_across_lanes else lanes))
+            _set(totals, fold.combine([total.get() for total in totals], fold.fill(values, lanes)))
+
+        tiles.visit(
+            [Span(length, width if is_across_lanes else 1)], step, cost=fold.cost * max(1, lanes // 8)
+        )
+        values = [total.get() for total in totals]
+        while is_across_lanes and lanes > 1:
+            lanes //= 2
+            values = fold.combine(
+                *([x.pick(range(start, start + lanes)) for x in values] for start in (0, lanes))
+            )
+        indices = fold.indices(starts, starts[axis], lanes)
+        for result, value in zip(results, values, strict=True):
+            result.write(indices[:axis] + indices[axis + 1 :], value)
+
+    spans = fold.other_spans([*needs[:axis], None, *needs[axis:]], width)
+    tiles.visit(spans, row, cost=40 + fold.cost * min(4, length // width), split=False)
+
+
+def scan(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
+    fold = _Fold(tiles, op, results)
+    length, is_reversed = fold.shape[fold.axis], op.attrs["reverse"]
+    is_across_lanes = fold.lane_axis == fold.axis
+    width = tiles.target.lanes() * (1 if is_across_lanes else 2)
+    block = width if is_across_lanes else 1
+
+    def row(starts: list[Index], sizes: list[int]) -> None:
+        totals = fold.start(1 if is_across_lanes else sizes[fold.lane_axis])
+
+        def step(position: list[Index], count: list[int]) -> None:
+            lanes = count[0] if is_across_lanes else sizes[fold.lane_axis]
+            indices = fold.indices(
+                starts,
+                _mirrored(tiles, position[0], length - count[0]) if is_reversed else position[0],
+                lanes,
+            )
+            order = range(lanes)[:: -1 if is_reversed and is_across_lanes else 1]
+            values = [value.pick(order) for value in fold.read(indices)]
+            for stage in range((count[0] - 1).bit_length()):
+                values = fold.combine(fold.fill(values, lanes, 1 << stage), values)
+            values = fold.combine([total.get() for total in totals], values)
+            _set(totals, [value.pick([lanes - 1]) for value in values] if is_across_lanes else values)
+            for result, value in zip(results, values, strict=True):
+                result.write(indices, value.pick(order))
+
+        tiles.loops.nest([Span(length, block)], step)
+
+    tiles.loops.nest(fold.other_spans([None] * len(fold.shape), width), row, split=False)
+
+
+def _mirrored(tiles: Tiles, position: Index, last: int) -> Index:
+    if not position.terms:
+        return Index((last - position.lanes[0],))
+    return Index.of(last - position.first(tiles.code), last + 1)

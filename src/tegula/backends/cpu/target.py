@@ -1,0 +1,126 @@
+"""The CPU to compile for, and the sizes that follow from it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from tegula.errors import SettingError
+
+# Each feature that the back end asks about, with the one that it cannot exist without.
+_NEEDS = {
+    "ssse3": None,
+    "sse4.1": "ssse3",
+    "sse4.2": "sse4.1",
+    "avx": "sse4.2",
+    "f16c": "avx",
+    "fma": "avx",
+    "avx2": "avx",
+    "avxvnni": "avx2",
+    "avx512f": "avx2",
+    "avx512bw": "avx512f",
+    "avx512vl": "avx512f",
+    "avx512vnni": "avx512bw",
+    "neon": None,
+    "dotprod": "neon",
+}
+_SSE4 = "ssse3 sse4.1 sse4.2"
+_AVX2 = f"{_SSE4} avx f16c fma avx2"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512vl"
+_FAMILIES = {
+    "x86-64": "",
+    "x86-64-v2 nehalem westmere": _SSE4,
+    "sandybridge": f"{_SSE4} avx",
+    "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3": _AVX2,
+    "alderlake raptorlake meteorlake": f"{_AVX2} avxvnni",
+    "x86-64-v4 skylake-avx512": _AVX512,
+    "cascadelake icelake-client icelake-server tigerlake sapphirerapids znver4 znver5": f"{_AVX512} avx512vnni",
+    "cortex-a53 cortex-a72": "neon",
+    "cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 apple-m2": "neon dotprod",
+}
+MODELS = {model: features.split() for models, features in _FAMILIES.items() for model in models.split()}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    switches: tuple[str, ...]
+    """LLVM's `+feature` and `-feature` words. A later one overrides an earlier one."""
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        state = {switch[1:]: switch[0] == "+" for switch in self.switches}
+
+        def present(feature: str | None) -> bool:
+            return feature is None or (state.get(feature, False) and present(_NEEDS[feature]))
+
+        return frozenset(filter(present, _NEEDS))
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if self.has("avx512bw") else 256 if self.has("avx2") else 128
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512bw") or self.has("neon") else 16
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.has("f16c") or self.has("neon")
+
+    def masks_lanes_of(self, bits: int) -> bool:
+        """Whether loads and stores of this element size can leave lanes out."""
+        return self.has("avx512bw") or (self.has("avx") and bits >= 32)
+
+    def lanes(self, bits: int = 32) -> int:
+        return self.vector_bits // bits
+
+    @classmethod
+    def parse(cls, text: str) -> Target:
+        """A CPU model, `+feature` and `-feature` words that change the host or that model, or both."""
+        target = _detected()
+        for word in text.lower().replace(",", " ").split():
+            if word in MODELS:
+                arm = "neon" in MODELS[word]
+                foreign = "aarch64-unknown-linux-gnu" if arm else "x86_64-unknown-linux-gnu"
+                triple = foreign if arm == _detected().is_x86 else _detected().triple
+                target = cls(triple, word, tuple(f"+{feature}" for feature in MODELS[word]))
+            elif word[0] in "+-" and word[1:] in _NEEDS:
+                target = cls(target.triple, target.cpu, (*target.switches, word))
+            else:
+                raise SettingError(
+                    f"unknown CPU {word!r}; expected one of {', '.join(MODELS)}, "
+                    f"or + or - before one of {', '.join(_NEEDS)}"
+                )
+        return target
+
+
+@functools.cache
+def _detected() -> Target:
+    triple = llvm.get_process_triple()
+    switches = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())
+    baseline = () if triple.startswith("x86_64") else ("+neon",)
+    return Target(triple, llvm.get_host_cpu_name(), (*switches, *baseline))
+
+
+@functools.cache
+def host() -> Target:
+    """This machine's CPU, as `TEGULA_CPU` narrows it."""
+    setting = os.environ.get("TEGULA_CPU", "")
+    target, real = Target.parse(setting), _detected()
+    if missing := sorted(target.features - real.features):
+        raise SettingError(f"TEGULA_CPU={setting} needs {', '.join(missing)}, which this CPU lacks")
+    # A model implies more features than those listed here; keep the ones that the host lacks off.
+    lacking = tuple(switch for switch in real.switches if switch[0] == "-" and switch not in target.switches)
+    return Target(target.triple, target.cpu, target.switches + lacking)
