@@ -1,0 +1,35 @@
+"""Inspects and controls the caches of compiled kernels."""
+
+from collections.abc import Callable
+
+from tegula.runtime import disk, launcher
+from tegula.runtime.compilation import Stats, forbid_compiles, stats
+from tegula.runtime.specialization import Specialization
+
+__all__ = ["Specialization", "Stats", "clear", "entries", "evict", "forbid_compiles", "prune", "stats"]
+
+
+def entries() -> list[Specialization]:
+    """Every specialization that this process holds."""
+    return [each for kernel in launcher.all_launchers() for each in kernel.specializations()]
+
+
+def evict(which: launcher.Launcher | Callable[[Specialization], bool] | None = None) -> int:
+    """Drops from memory a kernel's specializations, those that a predicate picks, or all. Gives the count.
+
+    Code that is running, or that a graph holds, is freed once they let go of it.
+    """
+    if isinstance(which, launcher.Launcher):
+        return which.evict(lambda _: True)
+    return sum(kernel.evict(which or (lambda _: True)) for kernel in launcher.all_launchers())
+
+
+def prune(max_bytes: int | None = None) -> int:
+    """Deletes the least recently used entries on disk, down to `max_bytes` or the cap. Gives the count."""
+    return disk.prune(disk.size_cap() if max_bytes is None else max_bytes)
+
+
+def clear() -> None:
+    """Empties the caches in memory and on disk."""
+    evict()
+    prune(0)

@@ -1,0 +1,1 @@
+"""Arrays, launches, caches, threads, streams and graphs."""

@@ -1,0 +1,119 @@
+"""Gets loaded code for a key: from the disk, or by compiling it, once across threads and processes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tegula.backends.cpu import jit
+from tegula.backends.cpu.target import Target
+from tegula.compiler.errors import TileCompilerExecutionError
+from tegula.errors import TegulaError
+from tegula.runtime import disk
+
+# Launches of compiled kernels never take this. Holding it over a fork keeps file locks out of the child.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class CompileForbiddenError(TegulaError):
+    """A call needed a compile or a tuning run while those were forbidden."""
+
+
+@dataclass
+class Stats:
+    """Counts and seconds since the process began."""
+
+    compiles: int = 0
+    disk_hits: int = 0
+    traces: int = 0
+    front_end_seconds: float = 0.0
+    back_end_seconds: float = 0.0
+    load_seconds: float = 0.0
+
+
+totals = Stats()
+_prohibitions: list[object] = []
+
+
+def stats() -> Stats:
+    return dataclasses.replace(totals)
+
+
+def forbid_compiles() -> contextlib.AbstractContextManager[Any]:
+    """From now on, in every thread, a call that needs a compile or a tuning run raises.
+
+    Loading from the disk cache is still allowed. In a `with` statement it lasts until the block ends.
+    """
+    token = object()
+    _prohibitions.append(token)
+    stack = contextlib.ExitStack()
+    stack.callback(_prohibitions.remove, token)
+    return stack
+
+
+def refuse_if_forbidden(what: str) -> None:
+    if _prohibitions or disk.flag("TEGULA_FORBID_COMPILES"):
+        raise CompileForbiddenError(f"{what}, but compiles are forbidden; warm this call up first")
+
+
+@functools.cache
+def _source_digest(*packages: str) -> str:
+    """Stands in for a version number, so that editing the compiler also misses the cache."""
+    digest, base = hashlib.sha256(), Path(__file__).parent.parent
+    for package in packages:
+        for path in sorted((base / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def disk_key(text: str, target: Target, *packages: str) -> str:
+    parts = (text, repr(target), jit.LLVM_VERSION, _source_digest("compiler", "backends/cpu", *packages))
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+class Loaded(NamedTuple):
+    library: jit.Library
+    header: dict[str, Any]
+    back_end_seconds: float | None
+    """None if it came from the disk."""
+    load_seconds: float
+
+
+def obtain(
+    key: str, build: Callable[[], disk.Entry], exports: Sequence[str], imports: Mapping[str, int]
+) -> Loaded:
+    def load(entry: disk.Entry, back_end_seconds: float | None) -> Loaded:
+        start = time.perf_counter()
+        library = jit.Library(entry.code, exports, imports)
+        return Loaded(library, entry.header, back_end_seconds, time.perf_counter() - start)
+
+    for guard in (contextlib.nullcontext, disk.building):
+        with lock, guard(key):
+            if cached := disk.read(key):
+                with _discarding_if_unloadable(key):
+                    return load(cached, None)
+            if guard is disk.building:
+                start = time.perf_counter()
+                entry = build()
+                loaded = load(entry, time.perf_counter() - start)
+                disk.write(key, entry)
+    return loaded
+
+
+@contextlib.contextmanager
+def _discarding_if_unloadable(key: str) -> Iterator[None]:
+    try:
+        yield
+    except TileCompilerExecutionError:
+        disk.discard(key)

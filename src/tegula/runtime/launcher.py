@@ -1,0 +1,207 @@
+"""Launches a kernel. A repeat launch runs wholly in native code; all else comes through Python."""
+
+from __future__ import annotations
+
+import abc
+import math
+import os
+import struct
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tegula import debug
+from tegula.backends import interpreter
+from tegula.compiler import ir
+from tegula.compiler.errors import LaunchError
+from tegula.compiler.passes.checks import CheckReport
+from tegula.errors import SettingError
+from tegula.runtime import compilation, graph, native, safety
+from tegula.runtime.arrays import Partitioned, Spec, is_array
+from tegula.runtime.native import arguments as native_arguments
+from tegula.runtime.signature import Binding, Mode, Signature
+from tegula.runtime.specialization import Specialization
+
+BACKENDS = ("cpu", "interpreter")
+# Constants that are objects are probed by identity, so fresh but equal ones could pile up.
+_MAX_PROBES = 512
+
+_launchers: weakref.WeakSet[Launcher] = weakref.WeakSet()
+
+
+def all_launchers() -> list[Launcher]:
+    with compilation.lock:
+        return list(_launchers)
+
+
+def backend() -> str:
+    name = os.environ.get("TEGULA_BACKEND", "").strip().lower() or "cpu"
+    if name not in BACKENDS:
+        raise SettingError(f"TEGULA_BACKEND is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def _not_loaded(probes: Any, modes: Any, grid: Any, arguments: Any) -> bool:
+    return False
+
+
+_native_launch: Callable[[Any, Any, Any, Any], Any] = _not_loaded
+
+
+def _use_native_launcher() -> None:
+    global _native_launch
+    _native_launch = native.runtime().launch
+
+
+class Launcher(abc.ABC):
+    """The run-time half of a kernel. The language supplies the tracing."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[str], modes: Sequence[Mode], *, constant_grid: bool
+    ) -> None:
+        self.name = name
+        self._parameters, self._modes, self._constant_grid = parameters, modes, constant_grid
+        self._native_modes = bytes([constant_grid, *(mode.is_exact for mode in modes)])
+        self._probes: dict[bytes, tuple[Any, ...]] = {}
+        self._table: dict[tuple[Signature, bool], Specialization] = {}
+
+    @abc.abstractmethod
+    def _trace(self, signature: Signature) -> tuple[ir.Kernel, CheckReport]: ...
+
+    @abc.abstractmethod
+    def _positional(self, arguments: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
+        """One argument for each parameter."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> None:
+        """Runs now, on the grid that the partitions among the arguments give."""
+        if named:
+            arguments = tuple(self._positional(arguments, named))
+        outcome = _native_launch(self._probes, self._native_modes, None, arguments)
+        if outcome is not None:
+            self._finish(outcome, None, arguments)
+
+    def run(self, grid: Any, arguments: Sequence[Any]) -> None:
+        outcome = _native_launch(self._probes, self._native_modes, grid, arguments)
+        if outcome is not None:
+            self._finish(outcome, grid, arguments)
+
+    def specialize(self, *arguments: Any, grid: Any = None) -> Specialization:
+        """Traces the kernel for these arguments, without compiling it. Any array may be a `Spec`."""
+        binding = self._bind(arguments)
+        fixed = safety.resolve_grid(grid, binding.arrays) if self._constant_grid else None
+        plain = self._specialization(Signature(binding.arguments, fixed), binding)
+        has_specs = any(isinstance(bound.array, Spec) for bound in binding.arrays)
+        return plain if has_specs else self._for_memory(plain, binding)
+
+    def compile(self, *arguments: Any, grid: Any = None) -> Specialization:
+        """Does all that a first launch would, except run. Any array may be a `Spec`."""
+        specialization = self.specialize(*arguments, grid=grid)
+        if backend() == "cpu":
+            specialization.load()
+        return specialization
+
+    def specializations(self) -> list[Specialization]:
+        return list(self._table.values())
+
+    def evict(self, chosen: Callable[[Specialization], bool]) -> int:
+        with compilation.lock:
+            keys = [key for key, specialization in list(self._table.items()) if chosen(specialization)]
+            for key in keys:
+                del self._table[key]
+            if keys:
+                self._probes.clear()
+        return len(keys)
+
+    def _bind(self, arguments: Sequence[Any]) -> Binding:
+        binding = Binding(self._parameters, self._modes, self._positional(arguments, {}))
+        binding.is_native &= len(arguments) == len(self._parameters)
+        return binding
+
+    def _specialization(self, signature: Signature, binding: Binding) -> Specialization:
+        key = (signature, debug.enabled("nan-padding"))
+        if found := self._table.get(key):
+            return found
+        with compilation.lock:
+            if key not in self._table:
+                start = time.perf_counter()
+                kernel, checks = self._trace(signature)
+                seconds = time.perf_counter() - start
+                names = {
+                    bound.slot: bound.name.partition("[")[0] if bound.is_listed else bound.name
+                    for bound in binding.arrays
+                }
+                call = f"{self.name}({', '.join(map(str, signature.arguments))})"
+                self._table[key] = made = Specialization(kernel, signature, call, names, checks, seconds)
+                _launchers.add(self)
+                compilation.totals.traces += 1
+                compilation.totals.front_end_seconds += seconds
+                debug.show("ir", f"{call}, {checks}", lambda: made.ir)
+            return self._table[key]
+
+    def _for_memory(self, plain: Specialization, binding: Binding) -> Specialization:
+        """The variant that stays right although what it writes shares memory with other arguments."""
+        same, overlapping = safety.check_memory(binding.arrays, plain.written_slots)
+        if not (same or overlapping):
+            return plain
+        return self._specialization(
+            plain.memory_key._replace(same_arrays=same, overlapping=overlapping), binding
+        )
+
+    def _finish(self, outcome: Any, grid: Any, arguments: Sequence[Any]) -> None:
+        """Native code gave a failure, or the key that it missed, or False if it could not decide."""
+        if isinstance(outcome, tuple):
+            (_, specialization, _), report = outcome
+            raise specialization.failure(report)
+        binding = self._bind(arguments)
+        if spec := next((bound for bound in binding.arrays if isinstance(bound.array, Spec)), None):
+            raise LaunchError(f"`{spec.name}` is a Spec, which has no memory to run on; use kernel.compile")
+        counts = safety.resolve_grid(grid, binding.arrays)
+        plain = self._specialization(
+            Signature(binding.arguments, counts if self._constant_grid else None), binding
+        )
+        chosen = self._for_memory(plain, binding)
+        if math.prod(counts) == 0:
+            return
+        if backend() == "interpreter":
+            graph.perform(graph.PythonStep(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values)))
+            return
+        words = [*counts, *binding.words()]
+        job = chosen.entry(0) + struct.pack(f"{len(words) + 1}q", len(words), *words)
+        _use_native_launcher()
+        if outcome and binding.is_native and not chosen.memory_key.overlapping:
+            self._remember(outcome, plain, chosen, binding, arguments)
+        graph.perform(graph.NativeStep(job, chosen, binding))
+
+    def _remember(
+        self,
+        key: bytes,
+        plain: Specialization,
+        chosen: Specialization,
+        binding: Binding,
+        arguments: Sequence[Any],
+    ) -> None:
+        mask = sum(
+            1 << number
+            for number, x in enumerate(binding.arrays)
+            if x.slot in plain.written_slots or x.partition
+        )
+        is_aliased_key = key.endswith(struct.pack("q", native_arguments.ALIASED))
+        # An aliased call first needs the plain entry, if only to learn from it which arrays are written.
+        entry = chosen.entry(mask, with_code=is_aliased_key or chosen is plain)
+        with compilation.lock:
+            if chosen in self._table.values():
+                if len(self._probes) >= _MAX_PROBES:
+                    self._probes.clear()
+                self._probes[key] = (entry, chosen, _constant_objects(arguments))
+
+
+def _constant_objects(arguments: Sequence[Any]) -> list[Any]:
+    """A key holds these by address, which no other object may then take over."""
+    found: list[Any] = []
+    for argument in arguments:
+        if type(argument) is tuple:
+            found += _constant_objects(argument)
+        elif not isinstance(argument, Partitioned) and not is_array(argument):
+            found.append(argument)
+    return found

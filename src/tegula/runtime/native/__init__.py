@@ -1,0 +1,81 @@
+"""The launcher and the thread pool. They are written in a small subset of Python and compiled to machine code."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+
+from tegula.backends.cpu import jit
+from tegula.backends.cpu.target import host
+from tegula.runtime import compilation, disk
+from tegula.runtime.arrays import Partitioned
+from tegula.runtime.native import arguments, entry, pool, state, translate
+
+_METH_FASTCALL = 0x80
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_size_t),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Runtime:
+    def __init__(self) -> None:
+        def build() -> disk.Entry:
+            text = translate.translate([pool, arguments, entry], state.WORDS)
+            return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
+
+        key = compilation.disk_key(sys.version, host(), "runtime")
+        library = compilation.obtain(
+            key, build, ("launch", "replay", "poll", "shared_state"), _imports()
+        ).library
+        library.keep_forever()
+        self.poll = library.address("poll")
+        self.state = (ctypes.c_int64 * state.WORDS).from_address(library.address("shared_state"))
+        objects = (np.ndarray, Partitioned, tuple, int, float, bool, True, False, None, sys.modules)
+        self.state[: len(objects)] = [id(each) for each in objects]
+        self.launch = _builtin(b"launch", library.address("launch"))
+        self.replay = _builtin(b"replay", library.address("replay"))
+
+
+def _imports() -> dict[str, int]:
+    """What the process does not export under a portable name."""
+    if sys.platform == "win32":
+        functions = {
+            "sched_yield": ctypes.windll.kernel32.SwitchToThread,
+            "time": ctypes.cdll.ucrtbase._time64,
+        }
+        return {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()}
+    return {}
+
+
+def _builtin(name: bytes, address: int) -> Any:
+    definition = _MethodDefinition(name, address, _METH_FASTCALL, None)
+    # The function object points at its definition for as long as the process lives.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+        ("PyCFunction_NewEx", ctypes.pythonapi)
+    )
+    return make(ctypes.addressof(definition), None, None)
+
+
+_runtime: Runtime | None = None
+
+
+def is_loaded() -> bool:
+    return _runtime is not None
+
+
+def runtime() -> Runtime:
+    global _runtime
+    if _runtime is None:
+        with compilation.lock:
+            _runtime = _runtime or Runtime()
+    return _runtime

@@ -1,0 +1,248 @@
+"""Runs a launch's blocks on the calling thread, on our workers, or on torch's. Compiled by `translate`.
+
+Each thread starts on its own share of the blocks, so that it meets the same data in the next launch,
+and then helps with the others' shares. A launch therefore never waits for a worker to wake up.
+"""
+
+from tegula.compiler import ir
+from tegula.runtime.native import state
+from tegula.runtime.native.translate import Word, c, machine, shared
+
+# An entry describes compiled code.
+ENTRY_WORDS = 6
+BLOCKS, GUARD, ARENA_BYTES, WORK, OPEN_ENDED, WRITTEN = range(ENTRY_WORDS)
+
+# A context belongs to one thread. Kernels write the failure at its start.
+FAILURE_WORDS = 4
+OWN_TASK, ARENA, ARENA_SIZE, SAVED_STATE, LAST_POLL, NEXT_FREE, WAKE_LOCK, SLEEPING, WATCHES_SIGNALS = range(
+    4, 13
+)
+
+# A task is one launch. After its fields come the shares' counters, a line each.
+JOB, ENTRY, TOTAL, SHARES, LEAST_CHUNK, MOST_CHUNK, OUTCOME, CULPRIT = range(8)
+COUNTERS = state.LINE
+TASK_WORDS = COUNTERS + state.MAX_THREADS * state.LINE
+
+DONE, FAILED, INTERRUPTED = range(3)
+STOPPED, OUT_OF_MEMORY = -1, -2
+
+# The gate holds a launch number, how many threads are wanted, whether it is open, and how many are inside.
+LAUNCH_SHIFT, SHARES_SHIFT, OPEN, INSIDE = 32, 16, 1 << 15, (1 << 15) - 1
+
+# In element operations, of which a core does some ten a nanosecond.
+WORTH_SHARING = 50_000
+LEAST_CHUNK_WORK = 10_000
+MOST_CHUNK_WORK = 200_000_000
+SPINS_BETWEEN_YIELDS = 255
+
+
+def take_context() -> Word:
+    """The GIL guards the free list."""
+    context = shared[state.FREE_CONTEXTS]
+    if not context:
+        return c.PyMem_RawCalloc(state.CONTEXT_WORDS, 8)
+    shared[state.FREE_CONTEXTS] = context[NEXT_FREE]
+    return context
+
+
+def release_gil(context: Word) -> None:
+    context[WATCHES_SIGNALS] = c.PyThread_get_thread_ident() == shared[state.MAIN_THREAD]
+    context[LAST_POLL] = c.time(0)
+    context[SAVED_STATE] = c.PyEval_SaveThread()
+
+
+def take_gil(context: Word) -> None:
+    if context[SAVED_STATE]:
+        c.PyEval_RestoreThread(context[SAVED_STATE])
+    context[SAVED_STATE] = 0
+    context[WATCHES_SIGNALS] = 0
+
+
+def return_context(context: Word) -> None:
+    take_gil(context)
+    context[NEXT_FREE] = shared[state.FREE_CONTEXTS]
+    shared[state.FREE_CONTEXTS] = context
+
+
+def poll(context: Word) -> Word:
+    """Gives whether to stop. Once a second, the main thread lets Python's signal handlers run."""
+    outcome = machine.address(context[OWN_TASK][OUTCOME])
+    if context[WATCHES_SIGNALS] and c.time(0) != context[LAST_POLL]:
+        take_gil(context)
+        raised = machine.int32(c.PyErr_CheckSignals())
+        release_gil(context)
+        if raised:
+            context[WATCHES_SIGNALS] = 0
+            machine.atomic_swap(outcome, INTERRUPTED)
+    return machine.atomic_load(outcome)
+
+
+def reserve_arena(context: Word, size: Word) -> Word:
+    if size >= context[ARENA_SIZE]:
+        c.PyMem_RawFree(context[ARENA])
+        context[ARENA] = c.PyMem_RawMalloc(size + 128)
+        context[ARENA_SIZE] = size + 1 if context[ARENA] else 0
+    return context[ARENA] + 63 & -64
+
+
+def report_failure(task: Word, context: Word) -> None:
+    if context[0] != STOPPED and machine.atomic_replace(machine.address(task[OUTCOME]), DONE, FAILED):
+        task[CULPRIT] = context
+
+
+def work(task: Word, number: Word, context: Word) -> None:
+    entry = task[ENTRY]
+    context[OWN_TASK] = task
+    arena = reserve_arena(context, entry[ARENA_BYTES])
+    if not arena:
+        context[0] = OUT_OF_MEMORY
+        report_failure(task, context)
+        return
+    for step in range(task[SHARES]):
+        share = (number + step) % task[SHARES]
+        counter = machine.address(task[COUNTERS + share * state.LINE])
+        end = task[TOTAL] * (share + 1) // task[SHARES]
+        left = end - machine.atomic_load(counter)
+        while left > 0:
+            size = max(task[LEAST_CHUNK], min(task[MOST_CHUNK], left // 2))
+            begin = machine.atomic_add(counter, size)
+            left = end - begin - size
+            if begin < end and machine.call(
+                entry[BLOCKS], task[JOB], begin, min(begin + size, end), arena, context
+            ):
+                report_failure(task, context)
+            if poll(context):
+                return
+
+
+def relax(spins: Word) -> None:
+    if spins & SPINS_BETWEEN_YIELDS:
+        machine.pause()
+    else:
+        c.sched_yield()
+
+
+def worker_context(number: Word) -> Word:
+    return machine.address(shared[state.WORKER_CONTEXTS + number * state.CONTEXT_WORDS])
+
+
+def is_wanted(gate: Word, number: Word, last_launch: Word) -> Word:
+    return gate >> LAUNCH_SHIFT != last_launch and gate >> SHARES_SHIFT & 0xFFFF > number
+
+
+def worker(number: Word) -> None:
+    context = worker_context(number)
+    gate_address = machine.address(shared[state.GATE])
+    sleeping = machine.address(context[SLEEPING])
+    last_launch = 0
+    spins = 0
+    while True:
+        gate = machine.atomic_load(gate_address)
+        if is_wanted(gate, number, last_launch):
+            spins = 0
+            if not gate & OPEN:
+                last_launch = gate >> LAUNCH_SHIFT
+            elif machine.atomic_replace(gate_address, gate, gate + 1):
+                last_launch = gate >> LAUNCH_SHIFT
+                work(shared[state.TASK], number, context)
+                machine.atomic_add(gate_address, -1)
+        elif spins < shared[state.SPINS]:
+            spins += 1
+            relax(spins)
+        else:
+            machine.atomic_swap(sleeping, 1)
+            # If a launch has cleared the flag, it also releases the lock, which must then be taken.
+            if not (
+                is_wanted(machine.atomic_load(gate_address), number, last_launch)
+                and machine.atomic_swap(sleeping, 0)
+            ):
+                c.PyThread_acquire_lock(context[WAKE_LOCK], 1)
+            spins = 0
+
+
+def start_workers(count: Word) -> None:
+    """If the system refuses a thread, the others take over its share."""
+    while shared[state.WORKERS_STARTED] + 1 < count:
+        shared[state.WORKERS_STARTED] += 1
+        context = worker_context(shared[state.WORKERS_STARTED])
+        context[SLEEPING] = 0
+        context[WAKE_LOCK] = c.PyThread_allocate_lock()
+        c.PyThread_acquire_lock(context[WAKE_LOCK], 1)
+        c.PyThread_start_new_thread(worker, shared[state.WORKERS_STARTED])
+
+
+def run_on_workers(task: Word, context: Word) -> None:
+    start_workers(task[SHARES])
+    gate_address = machine.address(shared[state.GATE])
+    shared[state.TASK] = task
+    launch_number = (shared[state.GATE] >> LAUNCH_SHIFT) + 1
+    machine.atomic_swap(gate_address, launch_number << LAUNCH_SHIFT | task[SHARES] << SHARES_SHIFT | OPEN)
+    for number in range(1, task[SHARES]):
+        sleeping = machine.address(worker_context(number)[SLEEPING])
+        if machine.atomic_load(sleeping) and machine.atomic_swap(sleeping, 0):
+            c.PyThread_release_lock(worker_context(number)[WAKE_LOCK])
+    work(task, 0, context)
+    machine.atomic_add(gate_address, -OPEN)
+    spins = 0
+    while machine.atomic_load(gate_address) & INSIDE:
+        spins += 1
+        relax(spins)
+        poll(context)
+
+
+def openmp_thread(pair: Word) -> None:
+    number = machine.int32(machine.call(shared[state.OPENMP_THREAD_NUMBER]))
+    if number < pair[0][SHARES]:
+        work(pair[0], number, worker_context(number) if number else pair[1])
+
+
+def count_blocks(job: Word) -> Word:
+    total = 1
+    for axis in range(ir.GRID_RANK):
+        total *= job[axis]
+    return total
+
+
+def is_tiny(entry: Word, total: Word) -> Word:
+    return min(total, WORTH_SHARING) * entry[WORK] < WORTH_SHARING
+
+
+def execute(entry: Word, job: Word, context: Word) -> Word:
+    """Gives the outcome. After a failure, the start of `context` describes it."""
+    if machine.call(entry[GUARD], job, context):
+        return FAILED
+    total = count_blocks(job)
+    threads = 1
+    if total > 1 and not is_tiny(entry, total):
+        threads = shared[state.THREADS]
+        if shared[state.TORCH_THREAD_COUNT]:
+            threads = min(threads, machine.int32(machine.call(shared[state.TORCH_THREAD_COUNT])))
+    # While another Python thread has the pool, this one runs its launch alone.
+    if threads > 1 and not machine.atomic_replace(machine.address(shared[state.POOL_TAKEN]), 0, 1):
+        threads = 1
+    task = machine.stack(TASK_WORDS)
+    task[JOB] = job
+    task[ENTRY] = entry
+    task[TOTAL] = total
+    task[SHARES] = min(threads, total)
+    task[MOST_CHUNK] = MOST_CHUNK_WORK // max(entry[WORK], 1000) + 1
+    task[LEAST_CHUNK] = LEAST_CHUNK_WORK // entry[WORK] + 1 if threads > 1 else task[MOST_CHUNK]
+    task[OUTCOME] = DONE
+    for share in range(task[SHARES]):
+        task[COUNTERS + share * state.LINE] = total * share // task[SHARES]
+    if threads == 1:
+        work(task, 0, context)
+    elif shared[state.OPENMP_PARALLEL]:
+        pair = machine.stack(2)
+        pair[0] = task
+        pair[1] = context
+        # A team of another size would make OpenMP end threads and start them again.
+        machine.call(shared[state.OPENMP_PARALLEL], openmp_thread, pair, threads, 0)
+    else:
+        run_on_workers(task, context)
+    if task[OUTCOME] == FAILED:
+        for word in range(FAILURE_WORDS):
+            context[word] = task[CULPRIT][word]
+    if threads > 1:
+        machine.atomic_swap(machine.address(shared[state.POOL_TAKEN]), 0)
+    return task[OUTCOME]

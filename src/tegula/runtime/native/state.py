@@ -1,0 +1,25 @@
+"""Where each field lies among the words that Python and the native runtime share."""
+
+MAX_THREADS = 256
+LINE = 8
+"""Words in a cache line. Fields that different threads write are kept a line apart."""
+
+# Addresses of Python objects.
+NDARRAY_TYPE, PARTITION_TYPE, TUPLE_TYPE, INT_TYPE, FLOAT_TYPE, BOOL_TYPE, TRUE, FALSE, NONE, MODULES = range(
+    10
+)
+TENSOR_TYPE, TENSOR_VIEW = range(10, 12)
+
+# Settings. THREADS is a ceiling where TORCH_THREAD_COUNT, a function, is set.
+THREADS, SPINS, MAIN_THREAD, MODULE_COUNT, CAPTURES = range(12, 17)
+OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, TORCH_THREAD_COUNT = range(17, 20)
+
+# Written by launching threads.
+FREE_CONTEXTS, POOL_TAKEN, WORKERS_STARTED = range(3 * LINE, 3 * LINE + 3)
+
+# What idle workers watch.
+GATE, TASK = range(4 * LINE, 4 * LINE + 2)
+
+CONTEXT_WORDS = 2 * LINE
+WORKER_CONTEXTS = 6 * LINE
+WORDS = WORKER_CONTEXTS + MAX_THREADS * CONTEXT_WORDS

@@ -1,0 +1,67 @@
+"""What Python's own functions mean in tile code."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tegula.compiler import dtypes
+from tegula.compiler.errors import TileTypeError
+from tegula.compiler.frontend import values
+from tegula.tile import arithmetic, diagnostics, mathematics
+from tegula.tile.arrays import ArrayList
+from tegula.tile.core import Tile
+
+
+def _range(*bounds: Any) -> values.Range:
+    if not 1 <= len(bounds) <= 3:
+        raise TileTypeError(f"range takes one to three arguments, got {len(bounds)}")
+    return values.Range(*((0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]))
+
+
+def _boolean(item: Any) -> Any:
+    decided = values.truth(item)
+    return decided if isinstance(decided, bool) else Tile(decided)
+
+
+def _on_tiles(plain: Callable[..., Any], tiled: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **named: Any) -> Any:
+        items = [
+            item
+            for argument in arguments
+            for item in (argument if isinstance(argument, tuple) else [argument])
+        ]
+        return (tiled if any(isinstance(item, Tile) for item in items) else plain)(*arguments, **named)
+
+    return call
+
+
+def _folding(pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def fold(*items: Any) -> Any:
+        if len(items) == 1 and isinstance(items[0], Tile):
+            raise TileTypeError(
+                "Python's min and max compare their arguments; reduce a tile with ct.min or ct.max"
+            )
+        return functools.reduce(pairwise, items[0] if len(items) == 1 else items)
+
+    return fold
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    print: diagnostics.print,
+    len: lambda items: Tile(items.length) if isinstance(items, ArrayList) else len(items),
+    bool: _boolean,
+    operator.not_: lambda item: _boolean(item) ^ True,
+    all: lambda items: functools.reduce(operator.and_, map(_boolean, items), True),
+    any: lambda items: functools.reduce(operator.or_, map(_boolean, items), False),
+    min: _on_tiles(min, _folding(arithmetic.minimum)),
+    max: _on_tiles(max, _folding(arithmetic.maximum)),
+    int: _on_tiles(int, lambda tile: tile if tile.dtype.is_integer else tile.astype(dtypes.int32)),
+    float: _on_tiles(float, lambda tile: tile if tile.dtype.is_float else tile.astype(dtypes.float32)),
+    **{
+        getattr(math, name): _on_tiles(getattr(math, name), getattr(mathematics, name))
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tan", "tanh", "erf", "isnan")
+    },
+}
