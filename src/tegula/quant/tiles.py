@@ -1,0 +1,110 @@
+"""Reads a packed weight inside a kernel. Every function here is tile code."""
+
+import math
+from typing import NamedTuple
+
+import tegula.tile as ct
+from tegula.quant.layout import PANEL, PLANES, QUAD, UNIT, Fields, Layout
+
+
+class Block(NamedTuple):
+    """`span` columns of one panel, as the right operand of a product."""
+
+    codes: ct.Tile
+    """uint8, `[span, PANEL]`."""
+    scales: ct.Tile
+    """float32, `[groups, PANEL]`."""
+    offsets: ct.Tile | None
+    """Like `scales`. `Layout.zero` is not in them."""
+
+
+def span_for(layout: Layout | None, depth: int, limit: int) -> int:
+    """The most columns, up to `limit`, that tile a padded `depth` evenly and never split a group unevenly."""
+    groups = (layout.group, layout.super_group or 1) if layout else ()
+    fitting = (
+        span
+        for span in range(UNIT, max(limit, UNIT) + 1, UNIT)
+        if depth % span == 0 and all(math.gcd(span, group) == min(span, group) for group in groups)
+    )
+    return max(fitting)
+
+
+def _row_part(field: ct.Array, panel: ct.Tile, place: ct.Tile, size: int) -> ct.Tile:
+    return ct.load(field, (panel, place), (1, size))
+
+
+def require_whole_spans(layout: Layout, fields: Fields[ct.Array], span: int) -> None:
+    """Lets the compiler leave out all edge code."""
+    for field, size in ct.static_iter(zip(fields, _part_sizes(layout, span), strict=True)):
+        if field is not None:
+            ct.require(field.shape[1] % size == 0, "a packed weight's arrays do not fit its layout")
+
+
+def _part_sizes(layout: Layout, span: int) -> tuple[int, ...]:
+    low, high = PLANES[layout.bits]
+    groups, super_groups = (
+        max(1, span // max(1, size)) * PANEL for size in (layout.group, layout.super_group)
+    )
+    return span * PANEL * low // 8, span * PANEL * high // 8, groups, groups, super_groups, super_groups
+
+
+def _plane(field: ct.Array, panel: ct.Tile, turn: ct.Tile, span: int, bits: int) -> ct.Tile:
+    words = _row_part(field, panel, turn, span * PANEL * bits // 8).reshape((-1, PANEL, QUAD))
+    quads = words if bits == 8 else ct.bit_fields(words, bits, axis=1).reshape((-1, PANEL, QUAD))
+    return quads.permute((0, 2, 1)).reshape((span, PANEL))
+
+
+def _factors(field: ct.Array, panel: ct.Tile, turn: ct.Tile, span: int, group: int) -> ct.Tile:
+    count = max(1, span // group)
+    return _row_part(field, panel, turn // max(1, group // span), count * PANEL).reshape((count, PANEL))
+
+
+def _times(factors: ct.Tile, coarse: ct.Tile) -> ct.Tile:
+    grouped = factors.reshape((coarse.shape[0], -1, PANEL)) * coarse.astype(ct.float32)[:, None, :]
+    return grouped.reshape(factors.shape)
+
+
+def load_block(layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile, span: int) -> Block:
+    low, high = PLANES[layout.bits]
+    codes = _plane(fields.codes, panel, turn, span, low)
+    if fields.high_codes is not None:
+        codes |= _plane(fields.high_codes, panel, turn, span, high) << low
+    scales = _factors(fields.scales, panel, turn, span, layout.group)
+    offsets = None
+    if layout.nibble_scales:
+        scales, offsets = scales & 15, (scales >> 4).astype(ct.float32)
+    elif fields.offsets is not None:
+        offsets = _factors(fields.offsets, panel, turn, span, layout.group).astype(ct.float32)
+    scales = scales.astype(ct.float32)
+    if fields.super_scales is not None:
+        scales = _times(scales, _factors(fields.super_scales, panel, turn, span, layout.super_group))
+    if offsets is not None and fields.super_offsets is not None:
+        offsets = -_times(offsets, _factors(fields.super_offsets, panel, turn, span, layout.super_group))
+    if offsets is not None and layout.offsets == "zero_point":
+        offsets = -offsets * scales
+    return Block(codes, scales, offsets)
+
+
+def prefetch_block(
+    layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile, span: int
+) -> None:
+    """Panels follow each other in memory, so a turn past the end of one reaches into the next."""
+    sizes = _part_sizes(layout, span)
+    ct.prefetch(fields.codes, (panel, turn), (1, sizes[0]))
+    if fields.high_codes is not None:
+        ct.prefetch(fields.high_codes, (panel, turn), (1, sizes[1]))
+    for field in ct.static_iter((fields.scales, fields.offsets)):
+        if field is not None and layout.group <= span:
+            ct.prefetch(field, (panel, turn), (1, sizes[2]))
+
+
+def dequantized(layout: Layout, block: Block) -> ct.Tile:
+    """float32, `[span, PANEL]`."""
+    if layout.table is None:
+        values = block.codes.astype(ct.float32) - layout.zero
+    else:
+        values = ct.lookup(ct.astile(layout.table, dtype=ct.float32), block.codes)
+    grouped = values.reshape((block.scales.shape[0], -1, PANEL)) * block.scales[:, None, :]
+    if block.offsets is not None:
+        grouped += block.offsets[:, None, :]
+    return grouped.reshape(block.codes.shape)
