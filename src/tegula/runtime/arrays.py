@@ -75,7 +75,7 @@ def is_array(candidate: Any) -> bool:
 
 
 def is_torch(candidate: Any) -> bool:
-    return "torch" in sys.modules and isinstance(candidate, sys.modules["torch"].Tensor)
+    return isinstance(candidate, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def element_strides(array: Array | Spec) -> tuple[int, ...]:
@@ -93,7 +93,7 @@ def address_of(array: Array) -> int:
 def as_numpy(candidate: Any, name: str) -> Array:
     """A view of the same memory, which keeps its owner alive."""
     if isinstance(candidate, np.ndarray):
-        array = candidate
+        array = np.asarray(candidate)
     elif is_array(candidate):
         array = _from_dlpack(candidate.detach() if is_torch(candidate) else candidate, name)
     else:
@@ -159,6 +159,8 @@ def _from_dlpack(producer: Any, name: str) -> Array:
     else:
         managed = _DLManagedTensorVersioned.from_address(capsule_pointer(capsule, label))
         tensor, read_only = managed.tensor, bool(managed.flags & _DLPACK_READ_ONLY)
+    if tensor.lanes != 1:
+        raise ArgumentTypeError(f"`{name}` has a dtype that kernels cannot read")
     if tensor.device_type != _DLPACK_CPU:
         raise ArgumentError(
             f"`{name}` must be in host memory, but is on {getattr(producer, 'device', 'a device')}"

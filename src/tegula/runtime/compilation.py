@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,8 +66,7 @@ def refuse_if_forbidden(what: str) -> None:
         raise CompileForbiddenError(f"{what}, but compiles are forbidden; warm this call up first")
 
 
-@functools.cache
-def _source_digest(*packages: str) -> str:
+def source_digest(*packages: str) -> str:
     """Stands in for a version number, so that editing the compiler also misses the cache."""
     digest, base = hashlib.sha256(), Path(__file__).parent.parent
     for package in packages:
@@ -77,8 +75,12 @@ def _source_digest(*packages: str) -> str:
     return digest.hexdigest()
 
 
-def disk_key(text: str, target: Target, *packages: str) -> str:
-    parts = (text, repr(target), jit.LLVM_VERSION, _source_digest("compiler", "backends/cpu", *packages))
+# Taken at import: after a later edit, the old compiler would store its code under the new one's keys.
+_COMPILER_DIGEST = source_digest("compiler", "backends/cpu")
+
+
+def disk_key(text: str, target: Target) -> str:
+    parts = (text, repr(target), jit.LLVM_VERSION, _COMPILER_DIGEST)
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
@@ -98,22 +100,23 @@ def obtain(
         library = jit.Library(entry.code, exports, imports)
         return Loaded(library, entry.header, back_end_seconds, time.perf_counter() - start)
 
-    for guard in (contextlib.nullcontext, disk.building):
-        with lock, guard(key):
-            if cached := disk.read(key):
-                with _discarding_if_unloadable(key):
-                    return load(cached, None)
-            if guard is disk.building:
-                start = time.perf_counter()
-                entry = build()
-                loaded = load(entry, time.perf_counter() - start)
-                disk.write(key, entry)
-    return loaded
+    def load_cached() -> Loaded | None:
+        entry = disk.read(key)
+        try:
+            return None if entry is None else load(entry, None)
+        except TileCompilerExecutionError:
+            disk.discard(key)
+            return None
 
-
-@contextlib.contextmanager
-def _discarding_if_unloadable(key: str) -> Iterator[None]:
-    try:
-        yield
-    except TileCompilerExecutionError:
-        disk.discard(key)
+    with lock:
+        if cached := load_cached():
+            return cached
+        with disk.building(key):
+            # Another process may have compiled it while this one waited.
+            if cached := load_cached():
+                return cached
+            start = time.perf_counter()
+            entry = build()
+            loaded = load(entry, time.perf_counter() - start)
+            disk.write(key, entry)
+            return loaded

@@ -81,7 +81,10 @@ def size_cap() -> int:
 def _warn(problem: object) -> None:
     if str(root()) not in _warned:
         _warned.add(str(root()))
-        message = f"compiled kernels cannot be kept in {root()} ({problem}); set TEGULA_CACHE_DIR to a private folder"
+        message = (
+            f"compiled kernels cannot be kept in {root()} ({problem}); "
+            "set TEGULA_CACHE_DIR to a private folder"
+        )
         warnings.warn(message, TegulaWarning, stacklevel=2)
 
 
@@ -107,8 +110,11 @@ def decode(path: Path) -> Entry | None:
     if not content.startswith(MAGIC) or hashlib.sha256(rest).digest() != digest:
         return None
     line, _, code = rest.partition(b"\n")
-    header = json.loads(line)
-    return Entry(header, code) if header["key"] == path.stem else None
+    try:
+        header = json.loads(line)
+    except ValueError:
+        return None
+    return Entry(header, code) if isinstance(header, dict) and header.get("key") == path.stem else None
 
 
 def read(key: str, *, touch: bool = True) -> Entry | None:
@@ -122,14 +128,13 @@ def read(key: str, *, touch: bool = True) -> Entry | None:
         discard(key)
     elif touch and not is_read_only():
         with contextlib.suppress(OSError):
-            path.touch()
+            os.utime(path)
     return entry
 
 
 def discard(key: str) -> None:
     if not is_read_only():
-        with contextlib.suppress(OSError):
-            (_folder() / f"{key}{_SUFFIX}").unlink()
+        _delete(_folder() / f"{key}{_SUFFIX}")
 
 
 def write(key: str, entry: Entry) -> None:
@@ -184,6 +189,7 @@ def listing(pattern: str = f"*{_SUFFIX}") -> list[Listing]:
 
 
 def prune(max_bytes: int) -> int:
+    """Gives how many entries it deleted."""
     if is_read_only():
         return 0
     entries = listing()
@@ -192,8 +198,15 @@ def prune(max_bytes: int) -> int:
         doomed.append(entries.pop())
         total -= doomed[-1].size
     abandoned = [item for item in listing("*.tmp") if time.time() - item.last_used > _ABANDONED_AFTER_SECONDS]
-    for item in doomed + abandoned:
-        with contextlib.suppress(OSError):
-            item.path.unlink()
+    for item in abandoned:
+        _delete(item.path)
     _estimated_bytes[_folder()] = max(total, size_cap() * 15 // 16)
-    return len(doomed)
+    return sum(_delete(item.path) for item in doomed)
+
+
+def _delete(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

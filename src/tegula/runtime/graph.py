@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tegula.errors import TegulaError
-from tegula.runtime import compilation, native, threads
+from tegula.runtime import native, threads
+from tegula.runtime.native import state
 from tegula.runtime.specialization import Specialization
 
 
@@ -104,5 +105,6 @@ def capture() -> Iterator[Graph]:
 
 def _divert_launches(change: int) -> None:
     """While any capture is open, the native launcher hands every call back to Python."""
-    with compilation.lock:
-        native.runtime().state[native.state.CAPTURES] += change
+    shared = native.runtime().state
+    # No call lies within this statement, so no other thread can run during it.
+    shared[state.CAPTURES] += change

@@ -114,9 +114,7 @@ class Launcher(abc.ABC):
         return len(keys)
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:
-        binding = Binding(self._parameters, self._modes, self._positional(arguments, {}))
-        binding.is_native &= len(arguments) == len(self._parameters)
-        return binding
+        return Binding(self._parameters, self._modes, self._positional(arguments, {}))
 
     def _specialization(self, signature: Signature, binding: Binding) -> Specialization:
         key = (signature, debug.enabled("nan-padding"))
@@ -153,6 +151,10 @@ class Launcher(abc.ABC):
         if isinstance(outcome, tuple):
             (_, specialization, _), report = outcome
             raise specialization.failure(report)
+        if type(grid) is list or type(arguments) is not tuple or len(arguments) != len(self._parameters):
+            # Native code reads only tuples, with every default filled in.
+            self.run(tuple(grid) if type(grid) is list else grid, tuple(self._positional(arguments, {})))
+            return
         binding = self._bind(arguments)
         if spec := next((bound for bound in binding.arrays if isinstance(bound.array, Spec)), None):
             raise LaunchError(f"`{spec.name}` is a Spec, which has no memory to run on; use kernel.compile")
@@ -169,7 +171,9 @@ class Launcher(abc.ABC):
         words = [*counts, *binding.words()]
         job = chosen.entry(0) + struct.pack(f"{len(words) + 1}q", len(words), *words)
         _use_native_launcher()
-        if outcome and binding.is_native and not chosen.memory_key.overlapping:
+        # A probe would outlast the debugging switch.
+        can_probe = binding.is_native and not (chosen.memory_key.overlapping or debug.enabled("nan-padding"))
+        if outcome and can_probe:
             self._remember(outcome, plain, chosen, binding, arguments)
         graph.perform(graph.NativeStep(job, chosen, binding))
 
@@ -189,11 +193,12 @@ class Launcher(abc.ABC):
         is_aliased_key = key.endswith(struct.pack("q", native_arguments.ALIASED))
         # An aliased call first needs the plain entry, if only to learn from it which arrays are written.
         entry = chosen.entry(mask, with_code=is_aliased_key or chosen is plain)
-        with compilation.lock:
-            if chosen in self._table.values():
-                if len(self._probes) >= _MAX_PROBES:
-                    self._probes.clear()
-                self._probes[key] = (entry, chosen, _constant_objects(arguments))
+        if len(self._probes) >= _MAX_PROBES:
+            self._probes.clear()
+        self._probes[key] = (entry, chosen, _constant_objects(arguments))
+        # Checking afterwards needs no lock: an eviction that this misses clears the probes itself.
+        if chosen not in self.specializations():
+            self._probes.pop(key, None)
 
 
 def _constant_objects(arguments: Sequence[Any]) -> list[Any]:

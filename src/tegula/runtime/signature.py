@@ -12,7 +12,7 @@ import math
 import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -184,6 +184,7 @@ class Binding:
                 f"`{name}` is a {type(value).__name__}; a kernel takes arrays, numbers, tuples, "
                 "lists of arrays, frozen dataclasses and hashable constants"
             )
+        self.is_native &= not _may_change(value)
         return ConstantArg(value, _constant_key(value), has_word=False)
 
     def _group(self, name: str, mode: Mode, value: Any, depth: int) -> GroupArg:
@@ -257,6 +258,16 @@ def _is_always_constant(value: Any) -> bool:
     )
 
 
+def _may_change(value: Any) -> bool:
+    """Whether an object's key can change while its address, which native code goes by, does not."""
+    if isinstance(value, tuple):
+        return any(map(_may_change, value))
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | DType):
+        return False
+    parts = (getattr(value, part.name) for part in dataclasses.fields(value))
+    return not cast(Any, value).__dataclass_params__.frozen or any(map(_may_change, parts))
+
+
 def _constant_key(value: Any) -> Hashable:
     """Unlike the value itself, this tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(value, tuple):
@@ -265,6 +276,8 @@ def _constant_key(value: Any) -> Hashable:
         return type(value), *(_constant_key(getattr(value, part.name)) for part in dataclasses.fields(value))
     if not isinstance(value, Hashable):
         raise TileTypeError(f"a constant cannot hold a {type(value).__name__}, which may change")
+    if isinstance(value, np.generic):
+        return type(value), value.tobytes()
     return type(value), value.hex() if isinstance(value, float) else value
 
 

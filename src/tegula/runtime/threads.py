@@ -11,10 +11,11 @@ import os
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
-from tegula.errors import ArgumentError, SettingError
-from tegula.runtime import compilation, native
+from tegula.errors import ArgumentError, ArgumentTypeError, SettingError
+from tegula.runtime import native
 from tegula.runtime.arrays import capsule_pointer
 from tegula.runtime.native import state
 from tegula.runtime.native.state import MAX_THREADS
@@ -26,30 +27,49 @@ _FORKED_WITHOUT_EXEC = 0x40
 _VIEW_FUNCTION = 5
 
 _chosen: int | None = None
-_modules_seen = -1
 _was_forked = False
+# Not the compile lock, which a launch must never have to wait for.
+_lock = threading.RLock()
+
+
+class _OpenMP(NamedTuple):
+    """The addresses of functions in the runtime that torch has loaded."""
+
+    parallel: int
+    thread_number: int
+    thread_count: int
 
 
 def set_num_threads(count: int) -> None:
     """Sets how many threads every later launch may use, whatever torch's setting is."""
-    global _chosen, _modules_seen
+    global _chosen
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise ArgumentTypeError(f"the number of threads must be an integer, not {count!r}")
     if not 1 <= operator.index(count) <= MAX_THREADS:
         raise ArgumentError(f"the number of threads must be from 1 to {MAX_THREADS}, not {count}")
-    _chosen, _modules_seen = int(count), -1
-    if native.is_loaded():
-        refresh()
+    with _lock:
+        _chosen = operator.index(count)
+        if native.is_loaded():
+            native.runtime().state[state.HAS_SETTINGS] = 0
 
 
 def get_num_threads() -> int:
-    if explicit := _explicit_count():
+    """How many threads a launch may use."""
+    if explicit := _chosen or _count_from_environment():
         return explicit
-    if _torch_threads() is not None:
-        return min(int(sys.modules["torch"].get_num_threads()), _quota())
+    if (torch := _loaded_torch()) and _openmp():
+        return min(int(torch.get_num_threads()), _quota())
+    return _default_count()
+
+
+@functools.cache
+def _count_from_environment() -> int | None:
+    return _count_in("TEGULA_NUM_THREADS", strict=True)
+
+
+@functools.cache
+def _default_count() -> int:
     return _count_in("OMP_NUM_THREADS", strict=False) or _usable_cpus()
-
-
-def _explicit_count() -> int | None:
-    return _chosen or _count_in("TEGULA_NUM_THREADS", strict=True)
 
 
 def _count_in(variable: str, *, strict: bool) -> int | None:
@@ -75,7 +95,7 @@ def _quota() -> int:
 def cgroup_quota(membership: Path, mount: Path) -> int | None:
     """The whole CPUs that the tightest quota on this process's groups and their parents allows."""
     shares = []
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         for line in membership.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
@@ -90,72 +110,74 @@ def cgroup_quota(membership: Path, mount: Path) -> int | None:
     return max(1, math.floor(min(shares))) if shares else None
 
 
-def _torch_threads() -> tuple[int, ...] | None:
-    """The entry points of the OpenMP runtime that torch has loaded, unless a fork has made it unusable."""
+def _loaded_torch() -> ModuleType | None:
+    """torch, unless it is absent or another thread is still importing it."""
     torch = sys.modules.get("torch")
-    if not hasattr(torch, "get_num_threads") or _was_forked or _is_forked_copy():
-        return None
-    return _openmp_of(sys.modules["torch._C"].__file__)
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
 
 
 @functools.cache
-def _openmp_of(library_path: str) -> tuple[int, ...] | None:
+def _openmp() -> _OpenMP | None:
     # The last is at::get_num_threads(), which also applies torch's setting to a new thread.
     names = ("GOMP_parallel", "omp_get_thread_num", "_ZN2at15get_num_threadsEv")
     try:
-        library = ctypes.CDLL(library_path)
-        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
-    except (OSError, AttributeError):
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        return _OpenMP(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))
+    except (OSError, AttributeError, KeyError):
         return None
 
 
-@functools.cache
 def _is_forked_copy() -> bool:
-    """Linux knows of a fork that came before this module was imported."""
+    """Linux also knows of a fork that came before this module was imported."""
     try:
-        return bool(
-            int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
-        )
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
     except OSError:
-        return False
+        flags = 0
+    return _was_forked or bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 def refresh() -> None:
-    """Tells native code the settings. It asks again whenever a module has been imported, which may be torch."""
-    global _modules_seen
-    if _modules_seen == len(sys.modules):
+    """Tells native code the settings, if they have changed or torch has been imported since."""
+    shared = native.runtime().state
+    if shared[state.HAS_SETTINGS] and (shared[state.KNOWS_TORCH] or sys.modules.get("torch") is None):
         return
-    with compilation.lock:
-        shared, openmp = native.runtime().state, _torch_threads()
-        follows_torch = openmp is not None and not _explicit_count()
-        count = _quota() if follows_torch else get_num_threads()
+    with _lock:
+        torch, explicit = _loaded_torch(), _chosen or _count_from_environment()
+        openmp = _openmp() if torch else None
+        count = explicit or (_quota() if openmp else _default_count())
+        cpus = _usable_cpus()
+        shared[state.TORCH_THREAD_COUNT] = openmp.thread_count if openmp and not explicit else 0
         shared[state.THREADS] = count
-        shared[state.SPINS] = _SPINS if count <= _usable_cpus() else _SPINS_WHEN_CROWDED
-        shared[state.MAIN_THREAD] = threading.main_thread().ident
-        shared[state.OPENMP_THREAD_NUMBER] = openmp[1] if openmp else 0
-        shared[state.OPENMP_PARALLEL] = openmp[0] if openmp else 0
-        shared[state.TORCH_THREAD_COUNT] = openmp[2] if openmp and follows_torch else 0
-        _share_tensor_type(shared)
-        shared[state.MODULE_COUNT] = _modules_seen = len(sys.modules)
+        shared[state.SPINS] = _SPINS if get_num_threads() <= cpus else _SPINS_WHEN_CROWDED
+        shared[state.MAIN_THREAD] = threading.main_thread().ident or 0
+        # In a forked child, OpenMP would wait forever for the parent's threads.
+        if openmp and not _is_forked_copy():
+            shared[state.OPENMP_THREAD_NUMBER] = openmp.thread_number
+            shared[state.OPENMP_PARALLEL] = openmp.parallel
+        if tensor := getattr(torch, "Tensor", None):
+            shared[state.TENSOR_TYPE], shared[state.TENSOR_VIEW] = id(tensor), _view_function(tensor)
+        shared[state.KNOWS_TORCH] = torch is not None
+        shared[state.HAS_SETTINGS] = 1
 
 
-def _share_tensor_type(shared: Any) -> None:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    if capsule := getattr(tensor, "__dlpack_c_exchange_api__", None):
-        table = (ctypes.c_size_t * (_VIEW_FUNCTION + 1)).from_address(
-            capsule_pointer(capsule, b"dlpack_exchange_api")
-        )
-        shared[state.TENSOR_VIEW] = table[_VIEW_FUNCTION]
-        shared[state.TENSOR_TYPE] = id(tensor) if table[_VIEW_FUNCTION] else 0
+def _view_function(tensor: type) -> int:
+    capsule = getattr(tensor, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return 0
+    table = capsule_pointer(capsule, b"dlpack_exchange_api")
+    return int((ctypes.c_size_t * (_VIEW_FUNCTION + 1)).from_address(table)[_VIEW_FUNCTION])
 
 
 def _after_fork() -> None:
-    """The child has none of the parent's threads, and OpenMP would wait for them forever."""
-    global _was_forked, _modules_seen
-    _was_forked, _modules_seen = True, -1
+    """The child has none of the parent's threads, and may be given other CPUs."""
+    global _was_forked, _lock
+    _was_forked, _lock = True, threading.RLock()
+    _default_count.cache_clear()
+    _count_from_environment.cache_clear()
     if native.is_loaded():
-        for field in (state.MODULE_COUNT, state.WORKERS_STARTED, state.POOL_TAKEN, state.GATE):
-            native.runtime().state[field] = 0
+        shared = native.runtime().state
+        shared[state.HAS_SETTINGS] = shared[state.OPENMP_PARALLEL] = 0
+        shared[state.WORKERS_STARTED] = shared[state.POOL_TAKEN] = shared[state.GATE] = 0
 
 
 if hasattr(os, "register_at_fork"):

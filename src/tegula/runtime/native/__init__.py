@@ -1,4 +1,4 @@
-"""The launcher and the thread pool. They are written in a small subset of Python and compiled to machine code."""
+"""The launcher and the thread pool, written in a small subset of Python and compiled to machine code."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from tegula.backends.cpu import jit
 from tegula.backends.cpu.target import host
 from tegula.runtime import compilation, disk
 from tegula.runtime.arrays import Partitioned
-from tegula.runtime.native import arguments, entry, pool, state, translate
+from tegula.runtime.native import arguments, description, entry, pool, state, translate
 
 _METH_FASTCALL = 0x80
+_EXPORTS = ("launch", "replay", "describe", "poll", "shared_state")
+_TORCH_NAME = "torch"
+_SOURCE_DIGEST = compilation.source_digest("runtime")
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -28,21 +31,22 @@ class _MethodDefinition(ctypes.Structure):
 
 class Runtime:
     def __init__(self) -> None:
-        def build() -> disk.Entry:
-            text = translate.translate([pool, arguments, entry], state.WORDS)
-            return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
-
-        key = compilation.disk_key(sys.version, host(), "runtime")
-        library = compilation.obtain(
-            key, build, ("launch", "replay", "poll", "shared_state"), _imports()
-        ).library
+        key = compilation.disk_key(sys.version + _SOURCE_DIGEST, host())
+        library = compilation.obtain(key, _build, _EXPORTS, _imports()).library
         library.keep_forever()
         self.poll = library.address("poll")
         self.state = (ctypes.c_int64 * state.WORDS).from_address(library.address("shared_state"))
-        objects = (np.ndarray, Partitioned, tuple, int, float, bool, True, False, None, sys.modules)
+        types = (np.ndarray, Partitioned, tuple, int, float, bool)
+        objects = (*types, True, False, None, sys.modules, _TORCH_NAME)
         self.state[: len(objects)] = [id(each) for each in objects]
         self.launch = _builtin(b"launch", library.address("launch"))
         self.replay = _builtin(b"replay", library.address("replay"))
+        self.describe = _builtin(b"describe", library.address("describe"))
+
+
+def _build() -> disk.Entry:
+    text = translate.translate([pool, arguments, description, entry], state.WORDS)
+    return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
 
 
 def _imports() -> dict[str, int]:

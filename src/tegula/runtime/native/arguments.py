@@ -30,9 +30,13 @@ KEY, KEY_LENGTH, JOB, JOB_LENGTH, ARRAY_COUNT, HAS_GRID = range(6)
 BOUNDS = 6
 RECORDS = BOUNDS + ir.GRID_RANK
 
-# What is kept of each array. GEOMETRY points at its words in the job.
+# An array as its owner describes it. A stride counts in STRIDE_UNITs to the element.
+VIEW_WORDS = 8
+RANK, DTYPE, IS_WRITABLE, DATA, SHAPE, STRIDES, ITEMSIZE, STRIDE_UNIT = range(VIEW_WORDS)
+
+# A record is what is kept of an array. It starts as a view does; GEOMETRY points at its words in the job.
 RECORD_WORDS = 6
-GEOMETRY, RANK, DTYPE, LOW, HIGH, IS_WRITABLE = range(RECORD_WORDS)
+GEOMETRY, LOW, HIGH = range(3, RECORD_WORDS)
 READING_WORDS = RECORDS + MAX_ARRAYS * RECORD_WORDS
 
 # What starts each part of a key.
@@ -66,43 +70,59 @@ def small_count(value: Word) -> Word:
     return number if number > 0 and number < INT32_LIMIT else 0
 
 
+def is_array(value: Word) -> Word:
+    return is_instance(value, shared[state.NDARRAY_TYPE]) or is_instance(value, shared[state.TENSOR_TYPE])
+
+
+def view_array(view: Word, value: Word) -> Word:
+    """Gives whether this is an array in host memory. Only torch's dtype words are negative."""
+    if is_instance(value, shared[state.NDARRAY_TYPE]):
+        view[DATA] = value[ARRAY_DATA]
+        view[RANK] = machine.int32(value[ARRAY_RANK])
+        view[SHAPE] = value[ARRAY_SHAPE]
+        view[STRIDES] = value[ARRAY_STRIDES]
+        view[ITEMSIZE] = value[ARRAY_DTYPE][DTYPE_SIZE]
+        view[STRIDE_UNIT] = view[ITEMSIZE]
+        view[DTYPE] = value[ARRAY_DTYPE][DTYPE_IDENTITY]
+        view[IS_WRITABLE] = value[ARRAY_FLAGS] & WRITEABLE != 0
+        return 1
+    if not shared[state.TENSOR_VIEW] or not is_instance(value, shared[state.TENSOR_TYPE]):
+        return 0
+    tensor = machine.stack(TENSOR_WORDS)
+    if machine.int32(machine.call(shared[state.TENSOR_VIEW], value, tensor)):
+        c.PyErr_Clear()
+        return 0
+    view[DATA] = tensor[TENSOR_DATA] and tensor[TENSOR_DATA] + tensor[TENSOR_OFFSET]
+    view[RANK] = machine.int32(tensor[TENSOR_RANK_AND_DTYPE])
+    view[SHAPE] = tensor[TENSOR_SHAPE]
+    view[STRIDES] = tensor[TENSOR_STRIDES]
+    view[ITEMSIZE] = tensor[TENSOR_RANK_AND_DTYPE] >> 43 & 31
+    view[STRIDE_UNIT] = 1
+    view[DTYPE] = -(tensor[TENSOR_RANK_AND_DTYPE] >> 32)
+    view[IS_WRITABLE] = 1
+    return machine.int32(tensor[TENSOR_DEVICE]) == HOST_DEVICE
+
+
 def read_array(reading: Word, value: Word, is_exact: Word) -> Word:
     """Gives the array's record, or 0."""
-    if reading[ARRAY_COUNT] == MAX_ARRAYS:
+    view = machine.stack(VIEW_WORDS)
+    if reading[ARRAY_COUNT] == MAX_ARRAYS or not view_array(view, value) or not view[DATA]:
         return 0
-    record = record_of(reading, reading[ARRAY_COUNT])
-    if is_instance(value, shared[state.NDARRAY_TYPE]):
-        data = value[ARRAY_DATA]
-        rank = machine.int32(value[ARRAY_RANK])
-        shape = value[ARRAY_SHAPE]
-        strides = value[ARRAY_STRIDES]
-        itemsize = value[ARRAY_DTYPE][DTYPE_SIZE]
-        stride_unit = itemsize
-        record[DTYPE] = value[ARRAY_DTYPE][DTYPE_IDENTITY]
-        record[IS_WRITABLE] = value[ARRAY_FLAGS] & WRITEABLE
-    elif is_instance(value, shared[state.TENSOR_TYPE]):
-        tensor = machine.stack(TENSOR_WORDS)
-        if machine.int32(machine.call(shared[state.TENSOR_VIEW], value, tensor)):
-            c.PyErr_Clear()
-            return 0
-        if machine.int32(tensor[TENSOR_DEVICE]) != HOST_DEVICE or not tensor[TENSOR_DATA]:
-            return 0
-        data = tensor[TENSOR_DATA] + tensor[TENSOR_OFFSET]
-        rank = machine.int32(tensor[TENSOR_RANK_AND_DTYPE])
-        shape = tensor[TENSOR_SHAPE]
-        strides = tensor[TENSOR_STRIDES]
-        itemsize = tensor[TENSOR_RANK_AND_DTYPE] >> 43 & 31
-        stride_unit = 1
-        record[DTYPE] = -(tensor[TENSOR_RANK_AND_DTYPE] >> 32)
-        record[IS_WRITABLE] = 1
-    else:
-        return 0
+    data = view[DATA]
+    rank = view[RANK]
+    shape = view[SHAPE]
+    strides = view[STRIDES]
+    itemsize = view[ITEMSIZE]
+    stride_unit = view[STRIDE_UNIT]
     if rank > MAX_RANK or not itemsize or itemsize & itemsize - 1:
         return 0
     words = machine.address(reading[JOB][reading[JOB_LENGTH]])
     reading[JOB_LENGTH] += 1 + 2 * rank
+    record = record_of(reading, reading[ARRAY_COUNT])
     reading[ARRAY_COUNT] += 1
     record[GEOMETRY] = words
+    record[DTYPE] = view[DTYPE]
+    record[IS_WRITABLE] = view[IS_WRITABLE]
     record[RANK] = rank
     record[LOW] = data
     record[HIGH] = data + itemsize
@@ -151,7 +171,9 @@ def read_partition(reading: Word, value: Word, is_exact: Word) -> Word:
     record = read_array(reading, c.PyTuple_GetItem(value, 0), is_exact)
     tile_shape = c.PyTuple_GetItem(value, 1)
     is_prefix = c.PyTuple_GetItem(value, 2) == shared[state.TRUE]
-    if not record or c.PyTuple_Size(tile_shape) != record[RANK] or not is_nested(record):
+    if not record or record[RANK] > ir.GRID_RANK or tile_shape[TYPE] != shared[state.TUPLE_TYPE]:
+        return 0
+    if c.PyTuple_Size(tile_shape) != record[RANK] or not is_nested(record):
         return 0
     add_key(reading, PARTITION | is_prefix << 8)
     for axis in range(ir.GRID_RANK):
@@ -171,10 +193,27 @@ def read_partition(reading: Word, value: Word, is_exact: Word) -> Word:
     return 1
 
 
-def read_number(reading: Word, kind: Word, word: Word, is_exact: Word) -> Word:
+def read_other(reading: Word, value: Word, is_exact: Word) -> Word:
+    """Reads a number, which also gives a word, or any other object, which counts by its address."""
+    kind = OBJECT
+    word = value
+    if value[TYPE] == shared[state.INT_TYPE]:
+        overflow = machine.stack(1)
+        kind = INTEGER
+        word = c.PyLong_AsLongLongAndOverflow(value, overflow)
+        if machine.load_int32(overflow):
+            return 0
+    elif value[TYPE] == shared[state.FLOAT_TYPE]:
+        kind = FLOAT
+        word = machine.float_bits(value)
+    elif value[TYPE] == shared[state.BOOL_TYPE]:
+        kind = BOOLEAN
+        word = value == shared[state.TRUE]
+    is_wide = kind == INTEGER and (word >= INT32_LIMIT or word < -INT32_LIMIT)
     add_key(reading, kind)
-    add_key(reading, word if is_exact else kind == INTEGER and (word >= INT32_LIMIT or word < -INT32_LIMIT))
-    add_word(reading, word)
+    add_key(reading, word if is_exact or kind == OBJECT else is_wide)
+    if kind != OBJECT:
+        add_word(reading, word)
     return 1
 
 
@@ -183,14 +222,6 @@ def read_value(reading: Word, value: Word, is_exact: Word) -> Word:
     if max(reading[KEY_LENGTH], reading[JOB_LENGTH]) > MAX_WORDS - ROOM_FOR_ONE:
         return 0
     kind = value[TYPE]
-    if kind == shared[state.INT_TYPE]:
-        overflow = machine.stack(1)
-        number = c.PyLong_AsLongLongAndOverflow(value, overflow)
-        return not machine.load_int32(overflow) and read_number(reading, INTEGER, number, is_exact)
-    if kind == shared[state.FLOAT_TYPE]:
-        return read_number(reading, FLOAT, machine.float_bits(value), is_exact)
-    if kind == shared[state.BOOL_TYPE]:
-        return read_number(reading, BOOLEAN, value == shared[state.TRUE], is_exact)
     if kind == shared[state.PARTITION_TYPE]:
         return read_partition(reading, value, is_exact)
     if kind == shared[state.TUPLE_TYPE]:
@@ -199,11 +230,9 @@ def read_value(reading: Word, value: Word, is_exact: Word) -> Word:
             if not read_value(reading, c.PyTuple_GetItem(value, place), is_exact):
                 return 0
         return 1
-    if is_instance(value, shared[state.NDARRAY_TYPE]) or is_instance(value, shared[state.TENSOR_TYPE]):
+    if kind != shared[state.INT_TYPE] and kind != shared[state.FLOAT_TYPE] and is_array(value):
         return read_array(reading, value, is_exact)
-    add_key(reading, OBJECT)
-    add_key(reading, value)
-    return 1
+    return read_other(reading, value, is_exact)
 
 
 def read_launch(reading: Word, modes: Word, grid: Word, values: Word) -> Word:

@@ -1,6 +1,6 @@
-"""The two functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
+"""The functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, pool, state
+from tegula.runtime.native import arguments, description, pool, state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
@@ -22,11 +22,21 @@ def conclude(outcome: Word, context: Word, culprit: Word) -> Word:
     return 0 if outcome == pool.INTERRUPTED else owned(shared[state.NONE])
 
 
+def needs_refresh() -> Word:
+    """Whether `threads.refresh` has something to tell: the first settings, or that torch has arrived."""
+    if not shared[state.HAS_SETTINGS]:
+        return 1
+    if shared[state.KNOWS_TORCH]:
+        return 0
+    torch = c.PyDict_GetItemWithError(shared[state.MODULES], shared[state.TORCH_NAME])
+    return torch and torch != shared[state.NONE]
+
+
 def must_ask_python() -> Word:
     backend = c.getenv("TEGULA_BACKEND")
     if backend and machine.load_byte(backend) and machine.int32(c.strcmp(backend, "cpu")):
         return 1
-    return shared[state.CAPTURES] or c.PyDict_Size(shared[state.MODULES]) != shared[state.MODULE_COUNT]
+    return shared[state.CAPTURES] or needs_refresh()
 
 
 def key_of(reading: Word) -> Word:
@@ -67,6 +77,18 @@ def launch(module: Word, values: Word, count: Word) -> Word:
     if entry[pool.OPEN_ENDED] or not pool.is_tiny(entry, pool.count_blocks(job)):
         pool.release_gil(context)
     return conclude(pool.execute(entry, job, context), context, probe)
+
+
+def describe(module: Word, values: Word, count: Word) -> Word:
+    """Takes a tuple, and gives its key or None; see `signature_key`."""
+    reading = machine.stack(arguments.RECORDS)
+    reading[arguments.KEY] = machine.stack(arguments.MAX_WORDS)
+    reading[arguments.JOB] = machine.stack(arguments.MAX_WORDS)
+    reading[arguments.KEY_LENGTH] = 0
+    reading[arguments.JOB_LENGTH] = 0
+    if count != 1 or needs_refresh() or not description.describe_value(reading, values[0]):
+        return owned(shared[state.NONE])
+    return key_of(reading)
 
 
 def replay(module: Word, values: Word, count: Word) -> Word:

@@ -23,6 +23,10 @@ JOB, ENTRY, TOTAL, SHARES, LEAST_CHUNK, MOST_CHUNK, OUTCOME, CULPRIT = range(8)
 COUNTERS = state.LINE
 TASK_WORDS = COUNTERS + state.MAX_THREADS * state.LINE
 
+# What OpenMP's threads are handed.
+TEAM_WORDS = 3
+TEAM_TASK, TEAM_LEADER, TEAM_INSIDE = range(TEAM_WORDS)
+
 DONE, FAILED, INTERRUPTED = range(3)
 STOPPED, OUT_OF_MEMORY = -1, -2
 
@@ -79,7 +83,11 @@ def poll(context: Word) -> Word:
 
 def reserve_arena(context: Word, size: Word) -> Word:
     if size >= context[ARENA_SIZE]:
-        c.PyMem_RawFree(context[ARENA])
+        # A fork at any point must not leave the child a freed arena.
+        old = context[ARENA]
+        context[ARENA_SIZE] = 0
+        context[ARENA] = 0
+        c.PyMem_RawFree(old)
         context[ARENA] = c.PyMem_RawMalloc(size + 128)
         context[ARENA_SIZE] = size + 1 if context[ARENA] else 0
     return context[ARENA] + 63 & -64
@@ -171,29 +179,41 @@ def start_workers(count: Word) -> None:
         c.PyThread_start_new_thread(worker, shared[state.WORKERS_STARTED])
 
 
+def wait_for_others(count_address: Word, context: Word) -> None:
+    spins = 0
+    while machine.atomic_load(count_address) & INSIDE:
+        spins += 1
+        relax(spins)
+        poll(context)
+
+
 def run_on_workers(task: Word, context: Word) -> None:
-    start_workers(task[SHARES])
     gate_address = machine.address(shared[state.GATE])
     shared[state.TASK] = task
     launch_number = (shared[state.GATE] >> LAUNCH_SHIFT) + 1
     machine.atomic_swap(gate_address, launch_number << LAUNCH_SHIFT | task[SHARES] << SHARES_SHIFT | OPEN)
+    start_workers(task[SHARES])
     for number in range(1, task[SHARES]):
         sleeping = machine.address(worker_context(number)[SLEEPING])
         if machine.atomic_load(sleeping) and machine.atomic_swap(sleeping, 0):
             c.PyThread_release_lock(worker_context(number)[WAKE_LOCK])
     work(task, 0, context)
     machine.atomic_add(gate_address, -OPEN)
-    spins = 0
-    while machine.atomic_load(gate_address) & INSIDE:
-        spins += 1
-        relax(spins)
-        poll(context)
+    wait_for_others(gate_address, context)
 
 
-def openmp_thread(pair: Word) -> None:
+def openmp_thread(team: Word) -> None:
     number = machine.int32(machine.call(shared[state.OPENMP_THREAD_NUMBER]))
-    if number < pair[0][SHARES]:
-        work(pair[0], number, worker_context(number) if number else pair[1])
+    inside = machine.address(team[TEAM_INSIDE])
+    if not number:
+        work(team[TEAM_TASK], 0, team[TEAM_LEADER])
+        # At OpenMP's barrier this thread could not notice Ctrl-C.
+        if team[TEAM_LEADER][WATCHES_SIGNALS]:
+            wait_for_others(inside, team[TEAM_LEADER])
+    elif number < team[TEAM_TASK][SHARES]:
+        machine.atomic_add(inside, 1)
+        work(team[TEAM_TASK], number, worker_context(number))
+        machine.atomic_add(inside, -1)
 
 
 def count_blocks(job: Word) -> Word:
@@ -215,8 +235,9 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
     threads = 1
     if total > 1 and not is_tiny(entry, total):
         threads = shared[state.THREADS]
-        if shared[state.TORCH_THREAD_COUNT]:
-            threads = min(threads, machine.int32(machine.call(shared[state.TORCH_THREAD_COUNT])))
+        torch_thread_count = machine.atomic_load(machine.address(shared[state.TORCH_THREAD_COUNT]))
+        if torch_thread_count:
+            threads = min(threads, machine.int32(machine.call(torch_thread_count)))
     # While another Python thread has the pool, this one runs its launch alone.
     if threads > 1 and not machine.atomic_replace(machine.address(shared[state.POOL_TAKEN]), 0, 1):
         threads = 1
@@ -233,11 +254,12 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
     if threads == 1:
         work(task, 0, context)
     elif shared[state.OPENMP_PARALLEL]:
-        pair = machine.stack(2)
-        pair[0] = task
-        pair[1] = context
+        team = machine.stack(TEAM_WORDS)
+        team[TEAM_TASK] = task
+        team[TEAM_LEADER] = context
+        team[TEAM_INSIDE] = 0
         # A team of another size would make OpenMP end threads and start them again.
-        machine.call(shared[state.OPENMP_PARALLEL], openmp_thread, pair, threads, 0)
+        machine.call(shared[state.OPENMP_PARALLEL], openmp_thread, team, threads, 0)
     else:
         run_on_workers(task, context)
     if task[OUTCOME] == FAILED:

@@ -4,15 +4,13 @@ MAX_THREADS = 256
 LINE = 8
 """Words in a cache line. Fields that different threads write are kept a line apart."""
 
-# Addresses of Python objects.
-NDARRAY_TYPE, PARTITION_TYPE, TUPLE_TYPE, INT_TYPE, FLOAT_TYPE, BOOL_TYPE, TRUE, FALSE, NONE, MODULES = range(
-    10
-)
-TENSOR_TYPE, TENSOR_VIEW = range(10, 12)
+# Addresses of Python objects, and of the function that views a torch tensor.
+NDARRAY_TYPE, PARTITION_TYPE, TUPLE_TYPE, INT_TYPE, FLOAT_TYPE, BOOL_TYPE = range(6)
+TRUE, FALSE, NONE, MODULES, TORCH_NAME, TENSOR_TYPE, TENSOR_VIEW = range(6, 13)
 
 # Settings. THREADS is a ceiling where TORCH_THREAD_COUNT, a function, is set.
-THREADS, SPINS, MAIN_THREAD, MODULE_COUNT, CAPTURES = range(12, 17)
-OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, TORCH_THREAD_COUNT = range(17, 20)
+HAS_SETTINGS, KNOWS_TORCH, THREADS, SPINS, MAIN_THREAD, CAPTURES = range(13, 19)
+OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, TORCH_THREAD_COUNT = range(19, 22)
 
 # Written by launching threads.
 FREE_CONTEXTS, POOL_TAKEN, WORKERS_STARTED = range(3 * LINE, 3 * LINE + 3)

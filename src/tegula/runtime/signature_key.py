@@ -1,0 +1,28 @@
+"""A cheap and exact key for caching a decision that depends only on the form of a call's arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tegula.runtime import native, threads
+
+_describe: Callable[[tuple[Any, ...]], bytes | None] = lambda values: None  # noqa: E731
+
+
+def call_key(values: tuple[Any, ...]) -> bytes | None:
+    """Equal for calls that differ only in where their arrays lie and what those hold.
+
+    NumPy arrays and torch tensors count by kind, dtype, shape, strides and writability; plain ints,
+    floats and bools by value; plain tuples by their items. Anything else counts by its address, so
+    whoever stores the key must keep such objects alive, and must know that they do not change.
+
+    It gives None for a tensor outside host memory, over 8 axes, an int past 64 bits, or too many values.
+    """
+    return _describe(values) or _describe_afresh(values)
+
+
+def _describe_afresh(values: tuple[Any, ...]) -> bytes | None:
+    """Native code also declines until it has been told the settings, and again when torch arrives."""
+    global _describe
+    threads.refresh()
+    _describe = native.runtime().describe
+    return _describe(values)
