@@ -76,7 +76,7 @@ class Demand:
             case "mma" | "mma_scaled":
                 rows: list[Rooms] = [*result[:-1], None]
                 columns: list[Rooms] = [*result[:-2], None, result[-1]]
-                return [rows, columns, result, rows, columns][: len(op.operands)]
+                wanted[:] = [rows, columns, result, rows, columns][: len(op.operands)]
         return wanted
 
 

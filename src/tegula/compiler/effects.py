@@ -26,6 +26,14 @@ def written_memory(kernel: ir.Kernel) -> set[Value]:
     return set().union(*(origins(kernel, op.operands[0]) for op in kernel.walk() if op.kind in ir.WRITES))
 
 
+def _turns(loop: ir.Op) -> int:
+    if loop.kind == "for":
+        start, stop, step = (bound.constant for bound in loop.operands[:3])
+        if None not in (start, stop, step):
+            return max(0, -int((start - stop) // step))
+    return _ASSUMED_TURNS
+
+
 def work_of(block: Block) -> int:
     """A guess at the element operations in one run of `block`, to tell tiny launches from large ones."""
     work = 0
@@ -33,8 +41,7 @@ def work_of(block: Block) -> int:
         size = max((value.size for value in (*op.operands, *op.results)), default=1)
         inner = sum(map(work_of, op.regions))
         if op.kind in ir.LOOPS:
-            bounds = [bound.constant for bound in op.operands[:3]] if op.kind == "for" else [None]
-            work += inner * (_ASSUMED_TURNS if None in bounds else len(range(*bounds)))  # type: ignore[arg-type]
+            work += inner * _turns(op)
         elif op.kind.startswith("mma"):
             work += op.result.size * op.operands[0].shape[-1] // 2
         elif op.kind not in ir.SHAPE_OPS:

@@ -5,6 +5,7 @@ Operands broadcast and promote to one dtype. Two Python numbers give a Python nu
 
 import builtins
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from tegula.compiler import dtypes, semantics
@@ -17,7 +18,7 @@ from tegula.tile import rounding
 from tegula.tile.core import Operand, Tile, aligned, common_dtype, converted, is_loose, operands_in, value_of
 from tegula.tile.options import RoundingMode
 
-_ON_NUMBERS = {
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "ceildiv": lambda x, y: -(-x // y),
     "and": operator.and_,
@@ -60,7 +61,7 @@ def compute(
 
 def _binary(kind: str, x: Any, y: Any, mode: RoundingMode | None = None, flush: bool = False) -> Any:
     if is_loose(x) and is_loose(y) and mode is None and not flush:
-        return (_ON_NUMBERS.get(kind) or getattr(operator, kind))(x, y)  # type: ignore[operator]
+        return (_ON_NUMBERS.get(kind) or getattr(operator, kind))(x, y)
     dtype = float_dtype(x, y) if kind == "div" else common_dtype(x, y)
     if dtype.is_float and kind in _ON_INTEGERS_ONLY:
         raise TileTypeError(f"this operation needs integers, got {describe(x)} and {describe(y)}")
@@ -313,7 +314,7 @@ def bitwise_not(x: Operand, /) -> Any:
     >>> ct.bitwise_not(ct.arange(2, dtype=ct.uint8))
     [255, 254]
     """
-    dtype = dtypes.dtype_of_number(x) if is_loose(x) else value_of(x).dtype  # type: ignore[arg-type]
+    dtype = dtypes.dtype_of_number(x) if is_loose(x) else value_of(x).dtype
     return _binary("xor", x, {"bool": True, "uint": dtype.limits[1]}.get(dtype.kind, -1))
 
 

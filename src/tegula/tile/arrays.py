@@ -12,14 +12,13 @@ from tegula.compiler import dtypes, ir
 from tegula.compiler.builder import current
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import TileTypeError
+from tegula.compiler.frontend.values import LABEL, STATIC, describe
 from tegula.compiler.ir import Type, Value
 from tegula.runtime.signature import ArrayArg
 from tegula.tile import core, windows
 from tegula.tile.core import Index, Operand, Shape, Tile
 from tegula.tile.factories import block_index
 from tegula.tile.options import PaddingMode
-
-STATIC = {"static": True}
 
 
 def _number_or_tile(value: Value, dtype: DType) -> Any:
@@ -31,7 +30,7 @@ def _number_or_tile(value: Value, dtype: DType) -> Any:
 class Array:
     """Memory that every block can reach. Its extents are known only at run time."""
 
-    name: str = field(compare=False)
+    name: str = field(metadata=LABEL)
     memory: Value
     offset: Value
     extents: tuple[Value, ...]
@@ -127,7 +126,7 @@ def as_array(array: Any) -> Array:
             f"a block reaches the partition `{array.name}` only through its .load() and .store(tile)"
         )
     if not isinstance(array, Array):
-        raise TileTypeError(f"expected an array, got {core.describe(array)}")
+        raise TileTypeError(f"expected an array, got {describe(array)}")
     return array
 
 
@@ -245,7 +244,7 @@ class Partition:
 class ArrayList:
     """A list of arrays of one dtype and rank. Its length and its index may be run-time values."""
 
-    name: str = field(compare=False)
+    name: str = field(metadata=LABEL)
     memories: Value
     geometry: Value
     length: Value

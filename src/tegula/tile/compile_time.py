@@ -38,7 +38,7 @@ def static_assert(condition: Any, message: Any = None, /) -> None:
 
 
 def static_iter(iterable: Iterable[T]) -> Iterable[T]:
-    """Unrolls the `for` loop or comprehension that runs over it. The argument is evaluated as by `static_eval`.
+    """Unrolls the `for` loop or comprehension that runs over it. Its argument is as for `static_eval`.
 
     >>> tuple(ct.zeros(size, ct.int32) for size in ct.static_iter(range(1, 3)))
     ([0], [0, 0])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -23,6 +24,10 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[[Tile, Any], Tile
         return function(other, self) if swapped else function(self, other)
 
     return apply
+
+
+def _unary(name: str) -> Callable[[Tile], Tile]:
+    return lambda self: getattr(language, name)(self)
 
 
 def _both_ways(name: str) -> tuple[Callable[[Tile, Any], Tile], Callable[[Tile, Any], Tile]]:
@@ -55,6 +60,11 @@ class Tile(Symbol):
             raise TileTypeError(f"expected an integer that is known at compile time, got {self!r}")
         return int(self.value.constant)
 
+    def __float__(self) -> float:
+        if self.shape or self.value.constant is None:
+            raise TileTypeError(f"expected a number that is known at compile time, got {self!r}")
+        return float(self.value.constant)
+
     def __bool__(self) -> bool:
         if self.shape or self.value.constant is None:
             raise TileTypeError(f"expected a condition that is known at compile time, got {self!r}")
@@ -63,21 +73,16 @@ class Tile(Symbol):
     def __getitem__(self, key: Any) -> Tile:
         """Only adds axes, as in `tile[:, None]`."""
         parts = key if isinstance(key, tuple) else (key,)
-        whole = [
-            part for part in parts if isinstance(part, slice) and part.start is part.stop is part.step is None
-        ]
-        if (
-            len(whole) + sum(part is None or part is ... for part in parts) != len(parts)
-            or len(whole) > self.ndim
-        ):
+        whole = sum(
+            isinstance(part, slice) and part.start is part.stop is part.step is None for part in parts
+        )
+        if whole + sum(part is None or part is ... for part in parts) != len(parts) or whole > self.ndim:
             raise TileTypeError(
                 "a tile's subscript takes only `:`, `...` and None; use ct.extract for a part of it"
             )
         sizes, shape = iter(self.shape), list[int]()
         for part in parts:
-            shape += (
-                [1] if part is None else itertools.islice(sizes, self.ndim - len(whole) if part is ... else 1)
-            )
+            shape += [1] if part is None else itertools.islice(sizes, self.ndim - whole if part is ... else 1)
         return self.reshape((*shape, *sizes))
 
     __iter__ = None
@@ -124,17 +129,10 @@ class Tile(Symbol):
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
 
-    def __neg__(self) -> Tile:
-        return language.negative(self)  # type: ignore[no-any-return]
+    __neg__, __abs__, __invert__ = _unary("negative"), _unary("abs"), _unary("bitwise_not")
 
     def __pos__(self) -> Tile:
         return self
-
-    def __abs__(self) -> Tile:
-        return language.abs(self)  # type: ignore[no-any-return]
-
-    def __invert__(self) -> Tile:
-        return language.bitwise_not(self)  # type: ignore[no-any-return]
 
 
 Operand: TypeAlias = Tile | Number
@@ -143,7 +141,7 @@ Shape: TypeAlias = int | Sequence[int]
 Index: TypeAlias = Tile | int | Sequence[Tile | int]
 
 
-def is_loose(operand: Any) -> bool:
+def is_loose(operand: Any) -> TypeGuard[Number]:
     """A Python number has no dtype until it meets a tile."""
     return isinstance(operand, bool | int | float) and not isinstance(operand, np.generic)
 
@@ -213,11 +211,9 @@ def operands_in(dtype: DType, *operands: Any) -> list[Value]:
 
 def fitted(operand: Any, dtype: DType, role: str) -> Value:
     """Converts without being asked, which is allowed only where promotion would."""
-    own = operand if is_loose(operand) else value_of(operand).dtype
+    own = None if is_loose(operand) else value_of(operand).dtype
     try:
-        fits = (
-            dtypes.promote_with_number(dtype, own) if is_loose(own) else dtypes.promote(own, dtype)
-        ) is dtype
+        fits = (dtypes.promote(own, dtype) if own else dtypes.promote_with_number(dtype, operand)) is dtype
     except TileTypeError:
         fits = False
     if not fits:
@@ -234,7 +230,7 @@ def static_int(number: Any, role: str) -> int:
             f"{role} must be an integer known at compile time, got {describe(number)}; "
             "annotate a parameter with ct.Constant[int]"
         )
-    return number.__index__()  # type: ignore[no-any-return]
+    return operator.index(number)
 
 
 def as_tuple(items: Any) -> tuple[Any, ...]:

@@ -44,6 +44,12 @@ def _emit(pieces: list[Piece]) -> None:
     current().append("print", [piece[0] for piece in pieces if not isinstance(piece, str)], site=write)
 
 
+def _labelled_parts(item: Any) -> list[tuple[str, Any]]:
+    if isinstance(item, tuple):
+        return [("", part) for part in item]
+    return [(f"{field.name}=", getattr(item, field.name)) for field in dataclasses.fields(item) if field.repr]
+
+
 def _pieces(item: Any, spec: str = "", *, quoted: bool = False) -> Iterator[Piece]:
     if isinstance(item, Text):
         for part in item.pieces:
@@ -51,14 +57,9 @@ def _pieces(item: Any, spec: str = "", *, quoted: bool = False) -> Iterator[Piec
     elif isinstance(item, Tile):
         yield item.value, lambda number: format(number, spec or ("f" if item.dtype.is_float else "d"))
     elif isinstance(item, tuple) or (
-        dataclasses.is_dataclass(item) and type(item).__module__.split(".")[0] != "tegula"
+        values.is_record(item) and not type(item).__module__.startswith("tegula.")
     ):
-        is_tuple = isinstance(item, tuple)
-        parts = (
-            [("", x) for x in item]
-            if is_tuple
-            else [(f"{f.name}=", getattr(item, f.name)) for f in dataclasses.fields(item)]
-        )
+        is_tuple, parts = isinstance(item, tuple), _labelled_parts(item)
         yield "(" if is_tuple else f"{type(item).__name__}("
         for place, (label, part) in enumerate(parts):
             yield ", " * (place > 0) + label

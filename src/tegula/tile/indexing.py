@@ -7,10 +7,11 @@ from typing import Any
 from tegula.compiler import dtypes
 from tegula.compiler.builder import current
 from tegula.compiler.errors import BoundsError, TileTypeError
+from tegula.compiler.frontend.values import STATIC
 from tegula.compiler.ir import Type
 from tegula.compiler.passes.division import all_true
 from tegula.tile import core, windows
-from tegula.tile.arrays import STATIC, Array, as_array
+from tegula.tile.arrays import Array, as_array
 from tegula.tile.core import Index, Operand, Tile
 from tegula.tile.factories import arange
 from tegula.tile.options import PaddingMode

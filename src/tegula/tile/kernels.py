@@ -168,7 +168,13 @@ def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> A
 
 
 def launch(
-    stream: Stream | None, grid: Sequence[int] | None, kernel: Kernel, kernel_args: Sequence[Any], /
+    stream: Stream | None,
+    grid: Sequence[int] | None,
+    kernel: Kernel,
+    kernel_args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
 ) -> Future[None] | None:
     """Runs a kernel: now if `stream` is None, else in the background, giving a future.
 

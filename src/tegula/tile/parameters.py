@@ -64,7 +64,7 @@ class _Declarations:
                     [self.declare(f"{name}[{place}]", x) for place, x in enumerate(items)]
                 )
             case GroupArg(kind, items):
-                record = object.__new__(kind)
+                record: Any = object.__new__(kind)
                 for field, item in zip(dataclasses.fields(kind), items, strict=True):
                     object.__setattr__(record, field.name, self.declare(f"{name}.{field.name}", item))
                 return record

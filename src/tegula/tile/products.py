@@ -88,7 +88,8 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
 
     >>> codes = ct.ones((8, 1), ct.uint8)
     >>> steps = ct.astile(((0.5,), (2.0,)), dtype=ct.float32)
-    >>> ct.mma_scaled(ct.ones((1, 8), ct.int8), ct.ones((1, 2), ct.float32), codes, steps, ct.zeros((1, 1), ct.float32))
+    >>> x, x_scale = ct.ones((1, 8), ct.int8), ct.ones((1, 2), ct.float32)
+    >>> ct.mma_scaled(x, x_scale, codes, steps, ct.zeros((1, 1), ct.float32))
     [[10.000000]]
     """
     left, right, start = value_of(x), value_of(y), value_of(acc)
@@ -103,7 +104,7 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
         ]
         if others[0] != others[1] or depth % scale.shape[axis] or not scale.dtype.is_float:
             raise TileTypeError(
-                f"{name}_scale must be floats for equal groups along K of {operand.shape}, got {Tile(scale)!r}"
+                f"{name}_scale needs floats for equal groups along K of {operand.shape}, got {Tile(scale)!r}"
             )
     if _accumulator(left.dtype, right.dtype) is dtypes.float64 or start.dtype is not dtypes.float32:
         raise TileTypeError(f"mma_scaled accumulates in float32, got {left.dtype} operands and {start.dtype}")

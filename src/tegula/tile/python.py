@@ -3,13 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tegula.compiler import dtypes
 from tegula.compiler.errors import TileTypeError
 from tegula.compiler.frontend import values
-from tegula.tile import arithmetic, diagnostics, mathematics
+from tegula.tile import arithmetic, conversions, diagnostics, mathematics
 from tegula.tile.arrays import ArrayList
 from tegula.tile.core import Tile
 
@@ -48,10 +48,35 @@ def _folding(pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return fold
 
 
+def _as_text(plain: Callable[..., str]) -> Callable[..., Any]:
+    """A run-time value becomes text only when it is printed."""
+
+    def convert(item: Any = "", *spec: str) -> Any:
+        if isinstance(item, values.Text):
+            return item
+        if isinstance(item, Tile) or values.is_dynamic(item):
+            return values.Text((values.Field(item, "".join(spec)),))
+        return plain(item, *spec)
+
+    return convert
+
+
+def _join(separator: str, parts: Iterable[Any]) -> Any:
+    return functools.reduce(lambda text, part: text + separator + part, tuple(parts) or ("",))
+
+
+def _conversion(dtype: dtypes.DType) -> Callable[[Any], Tile]:
+    return lambda value: conversions.astype(value, dtype)
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     range: _range,
     print: diagnostics.print,
     len: lambda items: Tile(items.length) if isinstance(items, ArrayList) else len(items),
+    **{function: _as_text(function) for function in (str, repr, format)},
+    str.join: _join,
+    **{dtype: _conversion(dtype) for dtype in dtypes.ALL},
+    **{numpy.type: _conversion(dtype) for numpy, dtype in dtypes.BY_NUMPY.items()},
     bool: _boolean,
     operator.not_: lambda item: _boolean(item) ^ True,
     all: lambda items: functools.reduce(operator.and_, map(_boolean, items), True),

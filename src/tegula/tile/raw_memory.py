@@ -38,7 +38,7 @@ def _atomic(kind: str) -> Callable[..., Tile]:
 
 @dataclass(frozen=True)
 class RawArrayMemory:
-    """See `Array.get_raw_memory`. An offset that is no element of the array is an error, unless it is masked off."""
+    """See `Array.get_raw_memory`. An unmasked offset that is no element of the array is an error."""
 
     _array: Array
 

@@ -28,6 +28,8 @@ Variables = dict[str, Any]
 def _same(left: Any, right: Any) -> bool:
     if isinstance(left, Symbol) and isinstance(right, Symbol):
         return left.value is right.value
+    if type(left) is type(right) is tuple and len(left) == len(right):
+        return all(map(_same, left, right))
     return left is right or (values.is_number(left) and repr(left) == repr(right))
 
 
@@ -134,9 +136,9 @@ def loop(
         return results[leaf] if isinstance(leaf, Value) else language.wrap(results[leaf.value])
 
     for name in names:
-        if name in trace.params:
+        if name in trace.params and not _same(initial[name], following[name]):
             variables[name] = values.merge(trace.params[name], trace.params[name], after)
-        elif name in following and name != RESULT:
+        elif name in initial or (name in following and name != RESULT):
             variables[name] = initial.get(name, Unusable("is assigned only inside a loop, which may not run"))
 
 

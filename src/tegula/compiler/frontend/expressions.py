@@ -7,10 +7,13 @@ import builtins
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from tegula.compiler.builder import current
 from tegula.compiler.errors import (
@@ -22,8 +25,8 @@ from tegula.compiler.errors import (
     TileTypeError,
     TileValueError,
 )
-from tegula.compiler.frontend import control, values
-from tegula.compiler.frontend.values import Field, Language, Symbol, Text, Unusable
+from tegula.compiler.frontend import callables, control, values
+from tegula.compiler.frontend.values import Language, Unusable
 
 MAX_UNROLLED_TURNS = 1000
 
@@ -57,9 +60,14 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 _CHOSEN = "the conditional expression"
 
 
+def _from_host(item: Any) -> Any:
+    """NumPy's float64 is a Python float, so that a global such as `1 / np.log(2)` widens no tile."""
+    return float(item) if type(item) is np.float64 else item
+
+
 class Expressions:
     def __init__(
-        self, language: Language, name: str, file: str, outer: Mapping[str, Any], call: Callable[..., Any]
+        self, language: Language, name: str, file: str, outer: ChainMap[str, Any], call: Callable[..., Any]
     ) -> None:
         self.language, self.name, self.file, self.outer = language, name, file, outer
         self.call = call
@@ -100,13 +108,18 @@ class Expressions:
             if name in scope:
                 if isinstance(scope[name], Unusable):
                     raise TileTypeError(f"`{name}` {scope[name].reason}")
-                return scope[name]
+                return _from_host(scope[name])
         raise TileSyntaxError(f"`{name}` is not defined")
 
     def assign(self, target: ast.expr, item: Any) -> None:
         if isinstance(target, ast.Name):
             self.variables[target.id] = item
             return
+        if isinstance(target, ast.Subscript):
+            owner = self.evaluate(target.value)
+            if values.is_record(owner) and hasattr(owner, "__setitem__"):
+                self.call(owner.__setitem__, self.evaluate(target.slice), item)
+                return
         if not isinstance(target, ast.Tuple | ast.List):
             raise TileTypeError(
                 "values in tile code are immutable; write to an array with ct.store or ct.scatter"
@@ -122,8 +135,6 @@ class Expressions:
             self.assign(part, piece)
 
     def unrolled(self, iterable: Any) -> list[Any]:
-        if isinstance(iterable, values.Range):
-            iterable = range(iterable.start, iterable.stop, iterable.step)
         if not isinstance(iterable, Iterable):
             raise TileTypeError(
                 f"expected a tuple or another fixed sequence, got {values.describe(iterable)}"
@@ -160,10 +171,7 @@ class Expressions:
             result = eval(compile(ast.Expression(node), self.file, "eval"), scope)
         except Exception as error:
             raise TileStaticEvalError(f"{type(error).__name__} at compile time: {error}") from error
-        if any(
-            op.kind in ("load", "gather") or not op.results or op.kind == "atomic"
-            for op in block.ops[before:]
-        ):
+        if any(op.kind in ("load", "gather", "atomic") or not op.results for op in block.ops[before:]):
             raise TileStaticEvalError("a compile-time expression cannot read or write arrays")
         return result
 
@@ -184,6 +192,12 @@ class Expressions:
         return self._spread(node.elts)
 
     _on_List = _on_Tuple
+
+    def _on_Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        entries: dict[Any, Any] = {}
+        for key, item in zip(node.keys, node.values, strict=True):
+            entries |= self.evaluate(item) if key is None else {self.evaluate(key): self.evaluate(item)}
+        return entries
 
     def _spread(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
         items: list[Any] = []
@@ -219,7 +233,7 @@ class Expressions:
         return self.call(member.fget, owner) if isinstance(member, property) else getattr(owner, node.attr)
 
     def _on_Subscript(self, node: ast.Subscript) -> Any:
-        return self.evaluate(node.value)[self.evaluate(node.slice)]
+        return self.call(operator.getitem, self.evaluate(node.value), self.evaluate(node.slice))
 
     def _on_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
@@ -228,7 +242,7 @@ class Expressions:
         return self.call(OPERATORS[type(node.op)], self.evaluate(node.operand))
 
     def _on_BinOp(self, node: ast.BinOp) -> Any:
-        return OPERATORS[type(node.op)](self.evaluate(node.left), self.evaluate(node.right))
+        return self.call(OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right))
 
     def _on_BoolOp(self, node: ast.BoolOp) -> Any:
         def chain(first: ast.expr, *rest: ast.expr) -> Any:
@@ -242,7 +256,11 @@ class Expressions:
         return chain(*node.values)
 
     def _short_circuit(self, is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
-        return self.choose(left, right, lambda: left) if is_and else self.choose(left, lambda: left, right)
+        decided = values.truth(left)
+        if isinstance(decided, bool):
+            return right() if decided == is_and else left
+        arms = (lambda: self.call(bool, right()), lambda: not is_and)
+        return self.choose(left, *(arms if is_and else arms[::-1]))
 
     def _on_Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, place: int) -> Any:
@@ -254,19 +272,25 @@ class Expressions:
         return chain(self.evaluate(node.left), 0)
 
     def _compare(self, comparison: ast.cmpop, left: Any, right: Any) -> Any:
-        if isinstance(comparison, ast.NotIn | ast.NotEq) and isinstance(right, tuple | dict | str):
+        if (
+            isinstance(comparison, ast.Eq | ast.NotEq)
+            and type(left) is type(right)
+            and values.is_dynamic((left, right))
+        ):
+            left, right = (callables.compared_as(self.language, side) for side in (left, right))
+        if isinstance(comparison, ast.NotIn) or (
+            isinstance(comparison, ast.NotEq) and isinstance(right, tuple)
+        ):
             opposite = ast.In() if isinstance(comparison, ast.NotIn) else ast.Eq()
             return self.call(operator.not_, self._compare(opposite, left, right))
-        if isinstance(comparison, ast.In | ast.NotIn):
+        if isinstance(comparison, ast.In):
             if not values.is_dynamic((left, right)):
-                return (left in right) == isinstance(comparison, ast.In)
+                return left in right
             return self.call(any, [self._compare(ast.Eq(), left, item) for item in right])
         if isinstance(comparison, ast.Eq) and isinstance(left, tuple) and isinstance(right, tuple):
-            pairs = zip(left, right, strict=False)
-            return len(left) == len(right) and self.call(
-                all, [self._compare(comparison, *pair) for pair in pairs]
-            )
-        return OPERATORS[type(comparison)](left, right)
+            same = (self._compare(comparison, *pair) for pair in zip(left, right, strict=True))
+            return len(left) == len(right) and self.call(all, list(same))
+        return self.call(OPERATORS[type(comparison)], left, right)
 
     def _on_IfExp(self, node: ast.IfExp) -> Any:
         return self.choose(
@@ -279,13 +303,12 @@ class Expressions:
             text += self.evaluate(part)
         return text
 
-    def _on_FormattedValue(self, node: ast.FormattedValue) -> str | Text:
+    def _on_FormattedValue(self, node: ast.FormattedValue) -> Any:
         item = self.evaluate(node.value)
         spec = self.evaluate(node.format_spec) if node.format_spec else ""
-        if isinstance(item, Symbol) or values.is_dynamic(item):
-            return item if isinstance(item, Text) else Text((Field(item, spec),))
-        convert = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion)
-        return format(convert(item) if convert else item, spec)
+        if convert := {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion):
+            item = self.call(convert, item)
+        return self.call(format, item, spec)
 
     def _on_Call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)

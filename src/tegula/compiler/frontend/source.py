@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 
@@ -11,19 +12,22 @@ from tegula.compiler.errors import TileSyntaxError
 Definition = ast.FunctionDef | ast.Lambda
 
 _definitions: dict[tuple[CodeType, str], Definition] = {}
+_remembered: weakref.WeakKeyDictionary[FunctionType, list[str]] = weakref.WeakKeyDictionary()
 
 
 def remember_source(function: FunctionType) -> None:
     """Reads the file now, so that an edit before the first launch cannot change the kernel."""
     linecache.checkcache(function.__code__.co_filename)
-    linecache.getlines(function.__code__.co_filename, function.__globals__)
+    _remembered[function] = linecache.getlines(function.__code__.co_filename, function.__globals__)
 
 
 def definition_of(function: FunctionType) -> Definition:
     code = function.__code__
     key = (code, code.co_filename)
     if key not in _definitions:
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        text = "".join(
+            _remembered.get(function) or linecache.getlines(code.co_filename, function.__globals__)
+        )
         candidates = _definitions_by_line(text).get((code.co_name, code.co_firstlineno))
         if not candidates:
             raise TileSyntaxError(
@@ -39,7 +43,7 @@ def _definitions_by_line(text: str) -> dict[tuple[str, int], list[Definition]]:
     found: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
             found.setdefault((node.name, first_line), []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
@@ -66,6 +70,10 @@ def assigned_names(statements: Sequence[ast.AST]) -> list[str]:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     )
     return list(dict.fromkeys(names))
+
+
+def count_yields(statements: Sequence[ast.AST]) -> int:
+    return sum(isinstance(node, ast.Yield) for node in _own_nodes(statements))
 
 
 def has_return(statements: Sequence[ast.AST]) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,14 +21,15 @@ from tegula.compiler.errors import (
     TileTypeError,
     TileValueError,
 )
-from tegula.compiler.frontend import control, source, values
+from tegula.compiler.frontend import callables, control, source, values
 from tegula.compiler.frontend.control import LEAVING_LOOP, RESULT, RETURNED, SKIPPING
 from tegula.compiler.frontend.expressions import OPERATORS, Expressions
 from tegula.compiler.frontend.values import Language
 
 MAX_INLINE_DEPTH = 32
 _COUNTER = "$counter"
-_PLAIN_PYTHON = ("builtins", "dataclasses", "enum", "functools", "ml_dtypes", "numpy", "typing")
+# Every function that `contextlib.contextmanager` makes has this one code object.
+_CONTEXT_MANAGER_CODE = control.own_exits.__code__
 
 
 def call(language: Language, function: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -36,26 +38,66 @@ def call(language: Language, function: Any, /, *arguments: Any, **named: Any) ->
         return call(language, function.func, *function.args, *arguments, **function.keywords | named)
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
         return call(language, function.__func__, function.__self__, *arguments, **named)
-    if isinstance(function, Hashable) and not isinstance(function, values.Symbol):
-        function = language.replacements.get(function, function)
-    function = getattr(function, "__tile_function__", function)
-    if not isinstance(function, FunctionType) or _runs_as_python(language, function):
+    for method, operands in callables.overloads(language, function, arguments):
+        if (result := call(language, method, *operands, **named)) is not NotImplemented:
+            return result
+    function = callables.tile_version(language, function)
+    if getattr(function, "__code__", None) is _CONTEXT_MANAGER_CODE:
+        generator = inspect.unwrap(function)
+        return GeneratorContext(language, generator, _bind(generator, arguments, named))
+    if not callables.is_inlined(language, function):
         return function(*arguments, **named)
-    bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
-    bound.apply_defaults()
-    return inline(language, function, bound.arguments)
+    return inline(language, function, _bind(function, arguments, named))
 
 
 def inline(language: Language, function: FunctionType, arguments: Mapping[str, Any]) -> Any:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    outer = ChainMap({name: cell.cell_contents for name, cell in cells}, function.__globals__)
-    frame = Frame(language, function.__name__, function.__code__.co_filename, outer)
-    return frame.run(source.definition_of(function), arguments)
+    return _frame_for(language, function).run(source.definition_of(function), arguments)
 
 
-def _runs_as_python(language: Language, function: FunctionType) -> bool:
-    module = f"{function.__globals__.get('__name__')}."
-    return module.startswith(f"{language.package}.") or module.partition(".")[0] in _PLAIN_PYTHON
+def _bind(function: FunctionType, arguments: Sequence[Any], named: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
+    except TypeError as error:
+        raise TileTypeError(f"{function.__name__}(): {error}") from None
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _frame_for(language: Language, function: FunctionType) -> Frame:
+    captured = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            captured[name] = cell.cell_contents
+    outer = ChainMap(captured, function.__globals__)
+    return Frame(language, function.__name__, function.__code__.co_filename, outer)
+
+
+class GeneratorContext:
+    """A call of a `contextlib.contextmanager` function. Its two halves are inlined around the block."""
+
+    def __init__(self, language: Language, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        definition = source.definition_of(function)
+        body = definition.body if isinstance(definition, ast.FunctionDef) else []
+        pauses = [
+            (place, statement.value)
+            for place, statement in enumerate(body)
+            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)
+        ]
+        if len(pauses) != 1 or source.count_yields(body) != 1 or source.has_return(body[: pauses[0][0]]):
+            raise TileSyntaxError(
+                f"`{function.__name__}` must reach one `yield` statement, outside any loop, branch or `try`"
+            )
+        ((place, self._pause),) = pauses
+        self._before, self._after = body[:place], body[place + 1 :]
+        self._frame = _frame_for(language, function)
+        self._frame.begin(arguments)
+
+    def __enter__(self) -> Any:
+        self._frame.execute(self._before)
+        return self._pause.value and self._frame.evaluate(self._pause.value)
+
+    def __exit__(self, *error: None) -> None:
+        self._frame.execute(self._after)
 
 
 class Closure:
@@ -93,13 +135,18 @@ class Closure:
         bound = self._signature.bind(*arguments, **named)
         bound.apply_defaults()
         maker = self._frame
-        outer = ChainMap(maker.variables, maker.outer)  # type: ignore[arg-type]
+        outer = maker.outer.new_child(maker.variables)
         frame = Frame(maker.language, getattr(self._definition, "name", "<lambda>"), maker.file, outer)
         return frame.run(self._definition, bound.arguments)
 
 
+def _refuse_else(loop: ast.For | ast.While) -> None:
+    if loop.orelse:
+        raise TileSyntaxError("a loop in tile code cannot have an `else`")
+
+
 class Frame(Expressions):
-    def __init__(self, language: Language, name: str, file: str, outer: Mapping[str, Any]) -> None:
+    def __init__(self, language: Language, name: str, file: str, outer: ChainMap[str, Any]) -> None:
         super().__init__(language, name, file, outer, functools.partial(call, language))
         depth, location = 0, self.caller
         while location is not None:
@@ -107,29 +154,32 @@ class Frame(Expressions):
         if depth > MAX_INLINE_DEPTH:
             raise TileRecursionError(f"helpers nest more than {MAX_INLINE_DEPTH} deep")
 
-    def run(self, definition: source.Definition, arguments: Mapping[str, Any]) -> Any:
+    def begin(self, arguments: Mapping[str, Any]) -> None:
         self.variables.update(arguments)
         self._set_exits(False)
+
+    def run(self, definition: source.Definition, arguments: Mapping[str, Any]) -> Any:
+        self.begin(arguments)
         if isinstance(definition, ast.Lambda):
             return self.evaluate(definition.body)
-        self._run([*definition.body, ast.copy_location(ast.Return(), definition)])
+        self.execute([*definition.body, ast.copy_location(ast.Return(), definition)])
         return self.lookup(RESULT)
 
     def _set_exits(self, state: bool) -> None:
         self.variables.update({SKIPPING: state, LEAVING_LOOP: state, RETURNED: state})
 
-    def _run(self, statements: Sequence[ast.stmt]) -> None:
+    def execute(self, statements: Sequence[ast.stmt]) -> None:
         for place, statement in enumerate(statements):
             skipping = values.truth(self.variables[SKIPPING])
             if skipping is True:
                 return
             if skipping is not False:
-                self._run_unless_skipping(skipping, statements[place:])
+                self._unless_skipping(skipping, functools.partial(self.execute, statements[place:]))
                 return
             with self.at(statement):
                 self.handler(statement)(statement)
 
-    def _run_unless_skipping(self, skipping: ir.Value, statements: Sequence[ast.stmt]) -> None:
+    def _unless_skipping(self, skipping: ir.Value, action: Callable[[], None]) -> None:
         def skip() -> None:
             for name in (SKIPPING, LEAVING_LOOP, RETURNED):
                 if values.truth(self.variables[name]) is skipping:
@@ -137,7 +187,7 @@ class Frame(Expressions):
 
         def go_on() -> None:
             self._set_exits(False)
-            self._run(statements)
+            action()
 
         control.branch(self.language, self.variables, skipping, skip, go_on)
 
@@ -165,9 +215,21 @@ class Frame(Expressions):
             self.assign(node.target, self.evaluate(node.value))
 
     def _on_AugAssign(self, node: ast.AugAssign) -> None:
-        self.assign(
-            node.target, OPERATORS[type(node.op)](self.evaluate(node.target), self.evaluate(node.value))
-        )
+        operands = self.evaluate(node.target), self.evaluate(node.value)
+        self.assign(node.target, self.call(OPERATORS[type(node.op)], *operands))
+
+    def _on_With(self, node: ast.With) -> None:
+        managers = []
+        for item in node.items:
+            managers.append(manager := self.evaluate(item.context_expr))
+            if not hasattr(manager, "__enter__"):
+                raise TileTypeError(f"`with` needs a context manager, got {values.describe(manager)}")
+            entered = self.call(manager.__enter__)
+            if item.optional_vars:
+                self.assign(item.optional_vars, entered)
+        self.execute(node.body)
+        for manager in reversed(managers):
+            self.call(manager.__exit__, None, None, None)
 
     def _on_Assert(self, node: ast.Assert) -> None:
         message = str(self.python(node.msg)) if node.msg else "assertion failed"
@@ -208,9 +270,9 @@ class Frame(Expressions):
     def _on_If(self, node: ast.If) -> None:
         condition = self._condition(node.test)
         if isinstance(condition, bool):
-            self._run(node.body if condition else node.orelse)
+            self.execute(node.body if condition else node.orelse)
         else:
-            arms = (functools.partial(self._run, arm) for arm in (node.body, node.orelse))
+            arms = (functools.partial(self.execute, arm) for arm in (node.body, node.orelse))
             control.branch(self.language, self.variables, condition, *arms)
 
     def _condition(self, node: ast.expr) -> bool | ir.Value:
@@ -218,9 +280,11 @@ class Frame(Expressions):
             return values.truth(self.evaluate(node))
 
     def _on_While(self, node: ast.While) -> None:
+        _refuse_else(node)
         self._loop_while(node, lambda: self._condition(node.test), lambda: None)
 
     def _on_For(self, node: ast.For) -> None:
+        _refuse_else(node)
         iterable = self.evaluate(node.iter)
         if not isinstance(iterable, values.Range):
             self._unroll(node, self.unrolled(iterable))
@@ -235,30 +299,27 @@ class Frame(Expressions):
 
         def turn(body: ir.Block) -> None:
             self.assign(node.target, self.language.wrap(body.params[0]))
-            self._run(node.body)
+            self.execute(node.body)
 
         with control.own_exits(self.variables):
             control.loop(self.language, self.variables, self._carried(node), "for", [start, stop, step], turn)
 
     def _carried(self, node: ast.For | ast.While) -> list[str]:
-        if node.orelse:
-            raise TileSyntaxError("a loop in tile code cannot have an `else`")
         return source.assigned_names([node]) + ([RETURNED, RESULT] if source.has_return(node.body) else [])
 
     def _unroll(self, node: ast.For, items: list[Any]) -> None:
-        self._carried(node)
+        def turn(item: Any) -> None:
+            self.assign(node.target, item)
+            self.execute(node.body)
+            self.variables[SKIPPING] = self.variables[LEAVING_LOOP]
+
         with control.own_exits(self.variables):
             for item in items:
-                self.assign(node.target, item)
-                self._run(node.body)
                 leaving = values.truth(self.variables[LEAVING_LOOP])
-                if not isinstance(leaving, bool):
-                    raise TileSyntaxError(
-                        "an unrolled loop cannot `break` or `return` on a run-time condition"
-                    )
-                if leaving:
-                    break
-                self._set_exits(False)
+                if leaving is False:
+                    turn(item)
+                elif leaving is not True:
+                    self._unless_skipping(leaving, functools.partial(turn, item))
 
     def _count_with_while(self, node: ast.For, start: ir.Value, stop: ir.Value, step: ir.Value) -> None:
         """A `for` that may end early. The counter is wide, so that its last step cannot wrap."""
@@ -293,7 +354,7 @@ class Frame(Expressions):
         def turn(body: ir.Block) -> ir.Value:
             self._set_exits(False)
             begin()
-            self._run(node.body)
+            self.execute(node.body)
             return values.as_value(
                 self.choose(self.variables[LEAVING_LOOP], lambda: False, symbolic_test), flag
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,11 @@ from tegula.compiler import dtypes
 from tegula.compiler.builder import current
 from tegula.compiler.errors import TileError, TileTypeError
 from tegula.compiler.ir import Type, Value
+
+STATIC = {"merged": "must agree"}
+"""Metadata of a dataclass field that is fixed at compile time, even if it holds numbers."""
+LABEL = {"merged": "either"}
+"""Metadata of a dataclass field that only words messages."""
 
 
 class Symbol:
@@ -50,6 +55,12 @@ class Range:
     start: Any
     stop: Any
     step: Any
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.start, self.stop, self.step))
+
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(range(self.start, self.stop, self.step))
 
 
 @dataclass(frozen=True)
@@ -147,27 +158,36 @@ def merge(left: Any, right: Any, join: Callable[[Any, Any], Any]) -> Any:
     if lefts is None or rights is None:
         if lefts is rights and type(left) is type(right) and (left is right or left == right):
             return left
-    elif type(left) is type(right) and len(lefts) == len(rights):
+    elif type(left) is type(right) and _layout(left) == _layout(right):
         return _rebuild(left, [merge(a, b, join) for a, b in zip(lefts, rights, strict=True)])
     raise Mismatch(f"{describe(left)} and {describe(right)}")
 
 
-def _fields(item: Any) -> list[str]:
-    """A dataclass's fields, without those that are fixed at compile time."""
-    return [
-        field.name for field in dataclasses.fields(item) if field.compare and "static" not in field.metadata
-    ]
+def is_record(item: Any) -> bool:
+    return dataclasses.is_dataclass(item) and not isinstance(item, type | dtypes.DType)
+
+
+def _fields(record: Any, metadata: Mapping[str, str] | None = None) -> list[str]:
+    wanted = metadata and metadata["merged"]
+    return [field.name for field in dataclasses.fields(record) if field.metadata.get("merged") == wanted]
+
+
+def _layout(item: Any) -> Any:
+    """What two containers of one class must share to merge."""
+    if is_record(item):
+        return [getattr(item, name) for name in _fields(item, STATIC)]
+    return list(item) if isinstance(item, dict) else len(item)
 
 
 def _children(item: Any) -> list[Any] | None:
-    if isinstance(item, tuple | list):
-        return list(item)
-    if dataclasses.is_dataclass(item) and not isinstance(item, type | dtypes.DType):
-        return [getattr(item, name) for name in _fields(item)]
-    return None
+    if isinstance(item, tuple | list | dict):
+        return list(item.values() if isinstance(item, dict) else item)
+    return [getattr(item, name) for name in _fields(item)] if is_record(item) else None
 
 
 def _rebuild(model: Any, children: list[Any]) -> Any:
+    if isinstance(model, dict):
+        return dict(zip(model, children, strict=True))
     if isinstance(model, tuple | list):
         return getattr(model, "_make", type(model))(children)
     rebuilt = copy.copy(model)

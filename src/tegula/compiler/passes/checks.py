@@ -40,9 +40,9 @@ class CheckReport:
     """Why each hoisted or unmoved check is still inside the kernel."""
 
     def __str__(self) -> str:
-        counts = f"{self.proved} proved, {self.at_launch} at launch, {self.hoisted} hoisted, {self.in_place} in place"
+        counts = f"{self.proved} proved, {self.at_launch} at launch, {self.hoisted} hoisted"
         reasons = (f"  line {kept.location and kept.location.line}: {kept.reason}" for kept in self.kept)
-        return "\n".join([f"checks: {counts}", *reasons])
+        return "\n".join([f"checks: {counts}, {self.in_place} in place", *reasons])
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ class _Placer:
 
     def run(self) -> CheckReport:
         self._visit(self.kernel.body)
-        ways = (self.counts[way] for way in ("proved", "at_launch", "hoisted", "in_place"))
-        return CheckReport(*ways, tuple(self.kept))  # type: ignore[call-arg,arg-type]
+        ways = {way: self.counts[way] for way in ("proved", "at_launch", "hoisted", "in_place")}
+        return CheckReport(kept=tuple(self.kept), **ways)
 
     def _visit(self, block: Block) -> None:
         """Rebuilds `block`, so that a check hoisted into it lands just before the loop that it left."""
@@ -186,11 +186,8 @@ class _Placer:
         def varies(value: Value) -> bool:
             return any(source.block is block for source in _sources(value))
 
-        if any(
-            varies(operand)
-            for left, _ in lift.left
-            for operand in left.operands[:3][: 1 if left.kind == "if" else 3]
-        ):
+        heads = (left.operands[: 1 if left.kind == "if" else 3] for left, _ in lift.left)
+        if any(map(varies, itertools.chain(*heads))):
             return f"whether it runs depends on {scope}"
         if check.kind == "check":
             return f"its operand is computed in {scope}" if any(map(varies, check.operands)) else ""
@@ -201,9 +198,9 @@ class _Placer:
             return f"the index is loaded from memory or carried through {scope}"
         if not all(_monotonic(index, counter) for counter in counters):
             return f"the index does not rise or fall steadily with {scope}"
-        return (
-            "the index has too many variables" if len(lift.variables) + len(counters) > _MAX_VARIABLES else ""
-        )
+        if len(lift.variables) + len(counters) > _MAX_VARIABLES:
+            return "the index has too many variables"
+        return ""
 
     def _emit(self, check: Op, lift: _Lift) -> None:
         builder = self.builder
@@ -217,8 +214,11 @@ class _Placer:
             )
             return
         limit = builder.cast(check.operands[1], dtypes.int64)
+        # The length of a 64-bit range can wrap, and then its last counter is unknown.
+        loops = (self.owners[x.block] for x in lift.variables if x.dtype is dtypes.int64)
+        countable = [builder.map("lt", 0, self._turns(loop)) for loop in loops]
         for corner in itertools.product(*map(self._extremes, lift.variables)):
-            fits: list[Value] = []
+            fits = list(countable)
             index = self._widened(check.operands[0], dict(zip(lift.variables, corner, strict=True)), fits)
             ok = builder.map("and", builder.map("le", 0, index), builder.map("lt", index, limit))
             for flag in fits:
@@ -229,7 +229,11 @@ class _Placer:
         builder = self.builder
         if owner.kind == "if":
             return builder.map("xor", owner.operands[0], region is owner.regions[0])
-        return builder.map("le", self._turns(owner), 0)
+        start, stop, step = owner.operands[:3]
+        is_rising = builder.map("lt", 0, step)
+        return builder.map(
+            "select", is_rising, builder.map("le", stop, start), builder.map("le", start, stop)
+        )
 
     def _turns(self, loop: Op) -> Value:
         start, stop, step = (self.builder.cast(bound, dtypes.int64) for bound in loop.operands[:3])
