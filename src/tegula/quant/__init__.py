@@ -1,5 +1,18 @@
 """Packed weight formats and their files."""
 
-from tegula.quant.weight import PackedSpec, PackedWeight, pack, quantize
+from tegula.quant.formats import FORMATS
+from tegula.quant.make import concatenate, from_awq, from_gguf, from_mlx, from_nf4, pack, quantize
+from tegula.quant.weight import PackedSpec, PackedWeight
 
-__all__ = ["PackedSpec", "PackedWeight", "pack", "quantize"]
+__all__ = [
+    "FORMATS",
+    "PackedSpec",
+    "PackedWeight",
+    "concatenate",
+    "from_awq",
+    "from_gguf",
+    "from_mlx",
+    "from_nf4",
+    "pack",
+    "quantize",
+]

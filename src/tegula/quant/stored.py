@@ -1,0 +1,92 @@
+"""An array that is still in its file. Reading it in pieces keeps the file's pages out of the process."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tegula.compiler.semantics import Array
+from tegula.errors import CheckpointError
+
+PIECE_BYTES = 1 << 19
+STRIPE_BYTES = 1 << 22
+
+
+@dataclass
+class Stored:
+    path: Path
+    name: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    _stripe: tuple[int, Array] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def reshape(self, *shape: int) -> Stored:
+        rest = math.prod(self.shape) // max(1, math.prod(size for size in shape if size >= 0))
+        return replace(self, shape=tuple(rest if size < 0 else size for size in shape))
+
+    def as_bytes(self) -> Stored:
+        return replace(self, shape=(self.nbytes,), dtype=np.dtype(np.uint8))
+
+    def read(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                count = file.readinto(array.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise CheckpointError(f"{self.path}: cannot read tensor {self.name!r}: {error.strerror}") from None
+        if count != array.nbytes:
+            raise CheckpointError(f"{self.path} is truncated: it ends inside tensor {self.name!r}")
+        return array
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:])).read()
+
+    def columns(self, rows: range, start: int, stop: int) -> Array:
+        """Columns are scattered over the file, so one pass gathers a wide stripe for the calls that follow."""
+        matrix, itemsize = self.reshape(-1, self.shape[-1]), self.dtype.itemsize
+        origin = rows.start * self.shape[-1]
+        first, stripe = self._stripe or (0, np.empty((0, 0)))
+        if not first <= origin + start < origin + stop <= first + stripe.shape[1]:
+            width = min(max(stop - start, STRIPE_BYTES // (len(rows) * itemsize)), self.shape[-1] - start)
+            first, stripe = origin + start, np.empty((len(rows), width), self.dtype)
+            step = max(1, PIECE_BYTES // (self.shape[-1] * itemsize))
+            for row in range(0, len(rows), step):
+                piece = matrix[rows.start + row : min(rows.start + row + step, rows.stop)]
+                stripe[row : row + step] = piece[:, start : start + width]
+        self._stripe = None if stop == self.shape[-1] else (first, stripe)
+        return stripe[:, origin + start - first : origin + stop - first]
+
+
+Source: TypeAlias = Array | Stored
+
+
+def rows_of(source: Source, start: int, stop: int) -> Array:
+    """Rows are counted through all the matrices of a stack. The result is contiguous."""
+    if isinstance(source, np.ndarray) and source.ndim == 3:
+        matrix, first = divmod(start, source.shape[1])
+        if first + stop - start <= source.shape[1]:  # Flattening a strided stack would copy all of it.
+            return np.ascontiguousarray(source[matrix, first : first + stop - start])
+    return np.ascontiguousarray(source.reshape(-1, source.shape[-1])[start:stop])
+
+
+def columns_of(source: Source, matrix: int, start: int, stop: int) -> Array:
+    if isinstance(source, Stored):
+        height = source.shape[-2]
+        return source.columns(range(matrix * height, (matrix + 1) * height), start, stop)
+    return (source[matrix] if source.ndim == 3 else source)[:, start:stop]
+
+
+def whole(source: Source) -> Array:
+    return source.read() if isinstance(source, Stored) else source.copy()
