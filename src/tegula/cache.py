@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tegula.errors import ArgumentError
 from tegula.runtime import disk, launcher
 from tegula.runtime.compilation import Stats, forbid_compiles, stats
 from tegula.runtime.specialization import Specialization
@@ -26,6 +27,8 @@ def evict(which: launcher.Launcher | Callable[[Specialization], bool] | None = N
 
 def prune(max_bytes: int | None = None) -> int:
     """Deletes the least recently used entries on disk, down to `max_bytes` or the cap. Gives the count."""
+    if max_bytes is not None and max_bytes < 0:
+        raise ArgumentError(f"max_bytes must be 0 or more, not {max_bytes}")
     return disk.prune(disk.size_cap() if max_bytes is None else max_bytes)
 
 

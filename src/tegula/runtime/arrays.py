@@ -35,15 +35,19 @@ class Spec:
         strides: Sequence[int] | None = None,
         device: str = "cpu",
     ) -> None:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-        steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))] if strides is None else strides
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+            dense = (math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+            steps = tuple(map(operator.index, dense if strides is None else strides))
+        except TypeError:
+            raise ArgumentTypeError(
+                f"a Spec's shape and strides are integers, got {shape!r} and {strides!r}"
+            ) from None
         if min(sizes, default=0) < 0 or len(steps) != len(sizes):
             raise ArgumentError(
                 f"a Spec needs sizes of 0 or more and one stride for each, got {sizes} and {steps}"
             )
-        vars(self).update(
-            shape=sizes, dtype=dtypes.as_dtype(dtype).numpy, strides=tuple(steps), device=device
-        )
+        vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype).numpy, strides=steps, device=device)
 
     @property
     def ndim(self) -> int:
@@ -94,8 +98,12 @@ def as_numpy(candidate: Any, name: str) -> Array:
     """A view of the same memory, which keeps its owner alive."""
     if isinstance(candidate, np.ndarray):
         array = np.asarray(candidate)
+    elif is_torch(candidate):
+        if candidate.is_neg():
+            raise ArgumentError(f"`{name}` is a lazily negated view; call resolve_neg() on it")
+        array = _from_dlpack(candidate.detach(), name)
     elif is_array(candidate):
-        array = _from_dlpack(candidate.detach() if is_torch(candidate) else candidate, name)
+        array = _from_dlpack(candidate, name)
     else:
         raise ArgumentTypeError(
             f"`{name}` must be a NumPy array or a DLPack tensor, got {type(candidate).__name__}"

@@ -67,15 +67,16 @@ def is_read_only() -> bool:
     return flag("TEGULA_CACHE_READONLY")
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, source: str = "the size") -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.strip().lower())
     if match is None:
-        raise SettingError(f"{text!r} is not a size; write it like 500M or 2GiB")
+        raise SettingError(f"{source} must be written like 500M or 2GiB, not {text!r}")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
 def size_cap() -> int:
-    return parse_size(os.environ.get("TEGULA_CACHE_MAX_SIZE") or str(DEFAULT_CAP))
+    name = "TEGULA_CACHE_MAX_SIZE"
+    return parse_size(os.environ.get(name) or str(DEFAULT_CAP), name)
 
 
 def _warn(problem: object) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,6 @@ from tegula.runtime import compilation, disk, native
 from tegula.runtime.native import pool
 from tegula.runtime.signature import Signature
 
-_PrintCallback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
-
 
 @dataclass
 class Timings:
@@ -37,8 +35,8 @@ class Timings:
 
 
 class _Code:
-    def __init__(self, loaded: compilation.Loaded, print_callback: Any) -> None:
-        self._kept = (loaded.library, print_callback)
+    def __init__(self, loaded: compilation.Loaded) -> None:
+        self._library = loaded.library
         self.entry_points = (loaded.library.address("blocks"), loaded.library.address("guard"))
         self.arena_bytes: int = loaded.header["arena_bytes"]
 
@@ -73,7 +71,8 @@ class Specialization:
         self.written = tuple(names[slot] for slot in sorted(self.written_slots))
         """The arguments that the kernel writes."""
         self._sites = kernel.sites()
-        self._prints = any(op.kind == "print" for op in self._sites)
+        prints = any(op.kind == "print" for op in self._sites)
+        self._printer = functools.partial(_print, self._sites) if prints else None
 
     def __repr__(self) -> str:
         return f"<specialization {self._call}>"
@@ -109,17 +108,12 @@ class Specialization:
         if self._code is None:
             with compilation.lock:
                 text = self.ir
-                # Code that prints calls back to its own specialization.
-                shared = None if self._prints else _code_by_text.get(text)
-                self._code = _code_by_text[text] = self._code or shared or self._obtain(text)
+                self._code = _code_by_text[text] = _code_by_text.get(text) or self._obtain(text)
         return self._code
 
     def _obtain(self, text: str) -> _Code:
-        callback = _printer(self._sites)
-        imports = {
-            lower.POLL_SYMBOL: native.runtime().poll,
-            lower.PRINT_SYMBOL: ctypes.cast(callback, ctypes.c_void_p).value or 0,
-        }
+        runtime = native.runtime()
+        imports = {lower.POLL_SYMBOL: runtime.poll, lower.PRINT_SYMBOL: runtime.print_tiles}
         loaded = compilation.obtain(
             compilation.disk_key(text, host()), self._build, ("blocks", "guard"), imports
         )
@@ -135,7 +129,7 @@ class Specialization:
         )
         debug.show("timings", f"{self._call}: {stages}")
         debug.show("asm", f"{self.name} in assembly", self.assembly)
-        return _Code(loaded, callback)
+        return _Code(loaded)
 
     def _build(self) -> disk.Entry:
         compilation.refuse_if_forbidden(f"{self._call} is not compiled")
@@ -145,37 +139,44 @@ class Specialization:
         return disk.Entry(header, jit.object_code(lowered.text, host()))
 
     def entry(self, written_mask: int, *, with_code: bool = True) -> bytes:
-        """The record by which native code runs this specialization; see `native.pool`."""
-        if not with_code:
-            return struct.pack(f"{pool.ENTRY_WORDS}q", 0, 0, 0, 0, 0, written_mask)
-        code, body = self.load(), self.kernel_ir.body
-        # With no work to share, a kernel that prints stays on one thread, and its lines come in order.
-        work = 0 if self._prints else min(max(1, effects.work_of(body)), 1 << 40)
-        is_open_ended = any(op.kind in LOOPS for op in body.walk())
-        return struct.pack(
-            f"{pool.ENTRY_WORDS}q", *code.entry_points, code.arena_bytes, work, is_open_ended, written_mask
-        )
+        """The record by which native code runs this specialization; see `native.pool`.
+
+        Whoever keeps it must keep this object too.
+        """
+        words = [0] * pool.ENTRY_WORDS
+        words[pool.WRITTEN] = written_mask
+        if with_code:
+            code = self.load()
+            words[pool.BLOCKS], words[pool.GUARD] = code.entry_points
+            words[pool.ARENA_BYTES] = code.arena_bytes
+            words[pool.WORK], words[pool.OPEN_ENDED] = self._effort
+            words[pool.PRINTER] = id(self._printer) if self._printer else 0
+        return struct.pack(f"{pool.ENTRY_WORDS}q", *words)
+
+    @functools.cached_property
+    def _effort(self) -> tuple[int, bool]:
+        """A guess at the work in a block, and whether a block may take far longer than that."""
+        body = self.kernel_ir.body
+        loops = {op.kind for op in body.walk() if op.kind in LOOPS}
+        # Nothing bounds a `while`, so even two blocks of one are worth a thread each.
+        least = pool.WORTH_SHARING if loops - {"for"} else 1
+        return min(max(least, effects.work_of(body)), 1 << 40), bool(loops)
 
     def failure(self, report: bytes) -> BaseException:
         site, *details = struct.unpack(f"{pool.FAILURE_WORDS}q", report)
         if site == pool.OUT_OF_MEMORY:
             return MemoryError(f"no memory for the tiles of {self.name}")
         check = self._sites[site]
-        return check.attrs["site"].failure(details[: len(check.operands) - 1])  # type: ignore[no-any-return]
+        error: BaseException = check.attrs["site"].failure(details[: len(check.operands) - 1])
+        return error
 
 
-def _printer(sites: Sequence[Op]) -> Any:
-    def show(site: int, addresses: Any) -> None:
-        op = sites[site]
-        raw = (
-            ctypes.string_at(addresses[place], x.size * x.dtype.itemsize)
-            for place, x in enumerate(op.operands)
-        )
-        op.attrs["site"](
-            *(
-                np.frombuffer(data, x.dtype.numpy).reshape(x.shape)
-                for data, x in zip(raw, op.operands, strict=True)
-            )
-        )
-
-    return _PrintCallback(show)
+def _print(sites: Sequence[Op], site: int, table: int) -> None:
+    """`table` is the address of the operands' addresses."""
+    op = sites[site]
+    addresses = (ctypes.c_size_t * len(op.operands)).from_address(table)
+    tiles = (
+        np.frombuffer(ctypes.string_at(address, x.size * x.dtype.itemsize), x.dtype.numpy).reshape(x.shape)
+        for address, x in zip(addresses, op.operands, strict=True)
+    )
+    op.attrs["site"](*tiles)

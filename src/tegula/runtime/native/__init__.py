@@ -15,7 +15,7 @@ from tegula.runtime.arrays import Partitioned
 from tegula.runtime.native import arguments, description, entry, pool, state, translate
 
 _METH_FASTCALL = 0x80
-_EXPORTS = ("launch", "replay", "describe", "poll", "shared_state")
+_EXPORTS = ("launch", "replay", "describe", "prepare", "poll", "print_tiles", "shared_state")
 _TORCH_NAME = "torch"
 _SOURCE_DIGEST = compilation.source_digest("runtime")
 
@@ -34,7 +34,8 @@ class Runtime:
         key = compilation.disk_key(sys.version + _SOURCE_DIGEST, host())
         library = compilation.obtain(key, _build, _EXPORTS, _imports()).library
         library.keep_forever()
-        self.poll = library.address("poll")
+        ctypes.PYFUNCTYPE(None)(library.address("prepare"))()
+        self.poll, self.print_tiles = library.address("poll"), library.address("print_tiles")
         self.state = (ctypes.c_int64 * state.WORDS).from_address(library.address("shared_state"))
         types = (np.ndarray, Partitioned, tuple, int, float, bool)
         objects = (*types, True, False, None, sys.modules, _TORCH_NAME)

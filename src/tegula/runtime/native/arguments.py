@@ -74,6 +74,19 @@ def is_array(value: Word) -> Word:
     return is_instance(value, shared[state.NDARRAY_TYPE]) or is_instance(value, shared[state.TENSOR_TYPE])
 
 
+def is_negated(view: Word, tensor: Word) -> Word:
+    """DLPack drops torch's lazy minus sign. It comes from `z.conj().imag`, which has no unit stride."""
+    for axis in range(view[RANK]):
+        if view[STRIDES][axis] == 1 and view[SHAPE][axis] > 1:
+            return 0
+    method = c.PyObject_GetAttrString(tensor, "is_neg")
+    answer = method and c.PyObject_CallNoArgs(method)
+    c.PyErr_Clear()
+    c.Py_DecRef(method)
+    c.Py_DecRef(answer)
+    return answer != shared[state.FALSE]
+
+
 def view_array(view: Word, value: Word) -> Word:
     """Gives whether this is an array in host memory. Only torch's dtype words are negative."""
     if is_instance(value, shared[state.NDARRAY_TYPE]):
@@ -100,7 +113,7 @@ def view_array(view: Word, value: Word) -> Word:
     view[STRIDE_UNIT] = 1
     view[DTYPE] = -(tensor[TENSOR_RANK_AND_DTYPE] >> 32)
     view[IS_WRITABLE] = 1
-    return machine.int32(tensor[TENSOR_DEVICE]) == HOST_DEVICE
+    return machine.int32(tensor[TENSOR_DEVICE]) == HOST_DEVICE and not is_negated(view, value)
 
 
 def read_array(reading: Word, value: Word, is_exact: Word) -> Word:

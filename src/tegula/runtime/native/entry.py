@@ -22,6 +22,12 @@ def conclude(outcome: Word, context: Word, culprit: Word) -> Word:
     return 0 if outcome == pool.INTERRUPTED else owned(shared[state.NONE])
 
 
+def prepare() -> None:
+    """Python calls this once, before any other function."""
+    shared[state.PRINTING_SLOT] = c.PyThread_tss_alloc()
+    c.PyThread_tss_create(shared[state.PRINTING_SLOT])
+
+
 def needs_refresh() -> Word:
     """Whether `threads.refresh` has something to tell: the first settings, or that torch has arrived."""
     if not shared[state.HAS_SETTINGS]:

@@ -8,9 +8,9 @@ from tegula.compiler import ir
 from tegula.runtime.native import state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
-# An entry describes compiled code.
-ENTRY_WORDS = 6
-BLOCKS, GUARD, ARENA_BYTES, WORK, OPEN_ENDED, WRITTEN = range(ENTRY_WORDS)
+# An entry describes compiled code. PRINTER is a Python function, or 0 if the code never prints.
+ENTRY_WORDS = 7
+BLOCKS, GUARD, ARENA_BYTES, WORK, OPEN_ENDED, WRITTEN, PRINTER = range(ENTRY_WORDS)
 
 # A context belongs to one thread. Kernels write the failure at its start.
 FAILURE_WORDS = 4
@@ -68,17 +68,40 @@ def return_context(context: Word) -> None:
     shared[state.FREE_CONTEXTS] = context
 
 
+def interrupt(context: Word) -> None:
+    """Stops the launch, which then raises the exception that is set on this thread."""
+    context[WATCHES_SIGNALS] = 0
+    machine.atomic_swap(machine.address(context[OWN_TASK][OUTCOME]), INTERRUPTED)
+
+
 def poll(context: Word) -> Word:
     """Gives whether to stop. Once a second, the main thread lets Python's signal handlers run."""
-    outcome = machine.address(context[OWN_TASK][OUTCOME])
     if context[WATCHES_SIGNALS] and c.time(0) != context[LAST_POLL]:
         take_gil(context)
         raised = machine.int32(c.PyErr_CheckSignals())
         release_gil(context)
         if raised:
-            context[WATCHES_SIGNALS] = 0
-            machine.atomic_swap(outcome, INTERRUPTED)
-    return machine.atomic_load(outcome)
+            interrupt(context)
+    return machine.atomic_load(machine.address(context[OWN_TASK][OUTCOME]))
+
+
+def print_tiles(site: Word, addresses: Word) -> None:
+    """Kernels call this. A ctypes callback would swallow Ctrl-C and a broken pipe."""
+    context = c.PyThread_tss_get(shared[state.PRINTING_SLOT])
+    if context[OWN_TASK][OUTCOME] != DONE:
+        return
+    was_released = context[SAVED_STATE]
+    take_gil(context)
+    pair = c.PyTuple_New(2)
+    c.PyTuple_SetItem(pair, 0, c.PyLong_FromLongLong(site))
+    c.PyTuple_SetItem(pair, 1, c.PyLong_FromVoidPtr(addresses))
+    answer = c.PyObject_CallObject(context[OWN_TASK][ENTRY][PRINTER], pair)
+    c.Py_DecRef(pair)
+    c.Py_DecRef(answer)
+    if was_released:
+        release_gil(context)
+    if not answer:
+        interrupt(context)
 
 
 def reserve_arena(context: Word, size: Word) -> Word:
@@ -233,7 +256,8 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
         return FAILED
     total = count_blocks(job)
     threads = 1
-    if total > 1 and not is_tiny(entry, total):
+    # A kernel that prints stays on this thread, so that its lines come in order.
+    if total > 1 and not is_tiny(entry, total) and not entry[PRINTER]:
         threads = shared[state.THREADS]
         torch_thread_count = machine.atomic_load(machine.address(shared[state.TORCH_THREAD_COUNT]))
         if torch_thread_count:
@@ -251,7 +275,12 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
     task[OUTCOME] = DONE
     for share in range(task[SHARES]):
         task[COUNTERS + share * state.LINE] = total * share // task[SHARES]
-    if threads == 1:
+    if entry[PRINTER]:
+        outer = c.PyThread_tss_get(shared[state.PRINTING_SLOT])
+        c.PyThread_tss_set(shared[state.PRINTING_SLOT], context)
+        work(task, 0, context)
+        c.PyThread_tss_set(shared[state.PRINTING_SLOT], outer)
+    elif threads == 1:
         work(task, 0, context)
     elif shared[state.OPENMP_PARALLEL]:
         team = machine.stack(TEAM_WORDS)

@@ -12,6 +12,9 @@ TRUE, FALSE, NONE, MODULES, TORCH_NAME, TENSOR_TYPE, TENSOR_VIEW = range(6, 13)
 HAS_SETTINGS, KNOWS_TORCH, THREADS, SPINS, MAIN_THREAD, CAPTURES = range(13, 19)
 OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, TORCH_THREAD_COUNT = range(19, 22)
 
+# Names the thread-local slot that holds the context of a launch that prints.
+PRINTING_SLOT = 22
+
 # Written by launching threads.
 FREE_CONTEXTS, POOL_TAKEN, WORKERS_STARTED = range(3 * LINE, 3 * LINE + 3)
 
