@@ -24,11 +24,10 @@ class Memory:
             for size, stride in zip(array.shape, array.strides, strict=True)
         ]
         self._origin = -sum(step for step in reach if step < 0)
-        lowest = array[(*(slice(None, None, -1 if step < 0 else 1) for step in reach), ...)]
+        lowest = np.flip(array[np.newaxis], tuple(axis + 1 for axis, step in enumerate(reach) if step < 0))
         span = sum(map(abs, reach)) + 1 if array.size else 0
-        self.flat = as_strided(lowest.view(f"u{array.itemsize}"), (span,), (array.itemsize,)).view(
-            array.dtype
-        )
+        words = as_strided(lowest.view(f"u{array.itemsize}"), (span,), (array.itemsize,))
+        self.flat = words.view(array.dtype)
 
     def places(self, offsets: Array, op: Op) -> Array:
         places = offsets + self._origin
@@ -110,7 +109,7 @@ class _Machine:
         return tile.transpose(op.attrs["axes"])
 
     def _extract(self, op: Op, tile: Array, *places: Array) -> Array:
-        return tile[_box(places, op.result.shape)]
+        return np.asarray(tile[_box(places, op.result.shape)])
 
     def _insert(self, op: Op, tile: Array, part: Array, *places: Array) -> Array:
         updated = tile.copy()
@@ -223,7 +222,7 @@ class _Machine:
 
     def _for(self, op: Op, start: Array, stop: Array, step: Array, *carried: Any) -> Sequence[Any]:
         state: Sequence[Any] = carried
-        for index in range(int(start), int(stop), int(step)):
+        for index in range(int(start), int(stop), int(step)) if step else ():
             state = self.run(op.regions[0], [np.array(index, start.dtype), *state])
         return state
 

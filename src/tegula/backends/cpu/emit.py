@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -169,6 +169,10 @@ class Val:
         self.code.line(f"store {value}, {self}, align 1")
 
 
+Result = TypeVar("Result", Val, None)
+"""What a piece of generated code gives: a value, or only effects."""
+
+
 def concatenate(parts: Sequence[Val]) -> Val:
     if len(parts) == 1:
         return parts[0]
@@ -249,9 +253,10 @@ class Function:
         self._allocations.append(f"{pointer.ref} = alloca {type_text}, align 64")
         return pointer
 
-    def initialize(self, slot: Slot) -> None:
-        """Zeroes a variable when the function is entered."""
-        self._allocations.append(f"store {slot.ty} zeroinitializer, {slot.pointer}")
+    def initialize(self, pointer: Val, size: int) -> None:
+        """Zeroes `size` bytes of a variable when the function is entered."""
+        self.module.globals["memset"] = "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"
+        self._allocations.append(f"call void @llvm.memset.p0.i64({pointer}, i8 0, i64 {size}, i1 false)")
 
     def const(self, number: Any, ty: Ty = I64) -> Val:
         """A constant, from one number for all lanes or from a sequence of them."""
@@ -328,7 +333,7 @@ class Function:
         self.jump(after)
         self.label = after
 
-    def either(self, condition: Val, *arms: Callable[[], Val | None], likely: bool | None = None) -> Val:
+    def either(self, condition: Val, *arms: Callable[[], Result], likely: bool | None = None) -> Result:
         """Runs one of two arms and gives its value, if they have one."""
         labels, after = [self.new_label(), self.new_label()], self.new_label()
         self.branch(condition, labels[0], labels[1], likely=likely)
@@ -338,7 +343,9 @@ class Function:
             incoming.append(f"[{value.ref if value else ''}, %{self.label}]")
             self.jump(after)
         self.label = after
-        return self.emit(value.ty, f"phi {value.ty} {', '.join(incoming)}") if value else condition
+        if value is None:
+            return None
+        return self.emit(value.ty, f"phi {value.ty} {', '.join(incoming)}")
 
     @contextlib.contextmanager
     def counting(self, start: Val | int, stop: Val | int, *, unroll: int = 1) -> Iterator[Val]:

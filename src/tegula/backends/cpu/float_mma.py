@@ -14,6 +14,7 @@ from tegula.compiler.ir import Op
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
 _CACHED_BYTES = 16 << 10
+_UNROLLED_DEPTH = 4
 
 
 def lower(tiles: Tiles, op: Op, result: Window) -> None:
@@ -44,26 +45,20 @@ def _outer_products(product: Product, lanes: int) -> None:
     """Each step along K adds a column of x times a row of y."""
     tiles, element = product.tiles, product.result.element
     block = _register_block(product, lanes)
-    depth = product.useful_depth()
+    is_shallow = product.depth <= _UNROLLED_DEPTH
+    depth = None if is_shallow else product.useful_depth()
     x = product.staged(product.x, (product.needed_rows, depth), element)
     packs = not _reads_well(product, block)
     strip = product.columns
     if packs:
         strip = min(strip, max(1, _STRIP_BYTES * 8 // (product.depth * element.bits * block[1])) * block[1])
     calls = -(-product.rows // block[0]) * -(-product.columns // block[1])
-    arrays = (
-        [product.array_behind(operand) for operand in (product.x, product.y)]
-        if product.rows > block[0]
-        else []
-    )
-    lookaheads = [Lookahead(product, window, calls) for window in arrays if window and not product.batch]
+    prefetched = (product.x, product.y) if product.rows > block[0] and not product.batch else ()
+    arrays = (product.array_behind(operand) for operand in prefetched)
+    lookaheads = [Lookahead(product, window, calls) for window in arrays if window]
 
     def multiply_strip(first: Index, count: int) -> None:
-        y = (
-            _packed(product, first, count, block[1], depth)
-            if packs
-            else _shifted(product.matrix(product.y), first)
-        )
+        y = _packed(product, first, count, block[1], depth) if packs else _shifted(product, first)
 
         def microkernel(rows: list[Index], column: Index, columns: int) -> None:
             for lookahead in lookaheads:
@@ -75,12 +70,11 @@ def _outer_products(product: Product, lanes: int) -> None:
                 for total, row in zip(totals, rows, strict=True):
                     total.set(x((row, position[0])).fma(line, total.get()))
 
-            if product.depth <= 4:
+            if is_shallow:
                 tiles.loops.unrolled([Span(product.depth)], step)
             else:
-                tiles.loops.nest(
-                    [Span(product.depth, 1, depth)], step, unroll=4 if len(rows) == block[0] else 1
-                )
+                unroll = 4 if len(rows) == block[0] else 1
+                tiles.loops.nest([Span(product.depth, 1, depth)], step, unroll=unroll)
             product.finish(rows, first.plus(column), [total.get() for total in totals])
 
         product.each_block(block, first, count, microkernel)
@@ -88,8 +82,9 @@ def _outer_products(product: Product, lanes: int) -> None:
     product.each_strip(strip, multiply_strip)
 
 
-def _shifted(y: Source, first: Index) -> Source:
-    return lambda indices: y((indices[0], indices[1].plus(first)))
+def _shifted(product: Product, first: Index) -> Source:
+    """y, from the column `first` on."""
+    return lambda indices: product.matrix(product.y)((indices[0], indices[1].plus(first)))
 
 
 def _reads_well(product: Product, block: tuple[int, int]) -> bool:
@@ -122,7 +117,7 @@ def _packed(product: Product, first: Index, count: int, width: int, depth: Val |
     def write(indices: Indices, value: Val) -> None:
         panels.write(placed(indices), value.to(element))
 
-    y, axis = _shifted(product.matrix(product.y), first), product.cheapest_axis(product.y)
+    y, axis = _shifted(product, first), product.cheapest_axis(product.y)
     if product.depth < 4 or width % min(tiles.target.lanes(), 8):
         axis = 1
     needs = (depth, product.remaining(first))
@@ -134,6 +129,9 @@ def _dot_products(product: Product, lanes: int) -> None:
     """Both operands run along K in memory, so lanes follow K and are summed at the end."""
     tiles, code, element = product.tiles, product.code, product.result.element
     depth = product.useful_depth()
+    if depth is not None:
+        # Whole vectors are read, and stale scratch times a padding zero could be NaN.
+        depth = (depth.at_least(1) + (lanes - 1)) & -lanes
     x, y = product.staged(product.x, (product.needed_rows, depth), element), product.matrix(product.y)
     height = min(product.rows, 4 if product.columns > 1 else 8)
     width = min(
@@ -165,13 +163,8 @@ def _dot_products(product: Product, lanes: int) -> None:
             rows, starts[0], [total.get() + each for total, each in zip(totals, sums, strict=True)]
         )
 
-    product.visit(
-        [
-            Span(product.columns, width, product.needed_columns),
-            Span(product.rows, height, product.needed_rows),
-        ],
-        block,
-    )
+    across = Span(product.columns, width, product.needed_columns)
+    product.visit([across, Span(product.rows, height, product.needed_rows)], block)
 
 
 def _lane_sums(vectors: list[Val]) -> Val:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from tegula.backends.cpu import instructions
-from tegula.backends.cpu.emit import F32, I16, I32, U16, Val, concatenate
+from tegula.backends.cpu.emit import F32, I16, I32, U16, Slot, Val, concatenate
 from tegula.backends.cpu.index import Index, along
 from tegula.backends.cpu.instructions import Dot
 from tegula.backends.cpu.loops import Span
@@ -22,6 +22,7 @@ from tegula.compiler.ranges import value_range
 
 _QUAD = 4
 _UNSCALED_GROUP = 32
+_LONGEST_UNROLLED_GROUP = 128
 
 Quads = Callable[[Index, Index, int], list[Val]]
 """Takes a place along K, a first column and a count; gives one vector for each dot instruction."""
@@ -63,11 +64,7 @@ class _Multiplication:
     def _multiply_strip(self, first: Index, count: int) -> None:
         """One register block's columns of y stay in the first-level cache while every row passes."""
         product = self.product
-        y = (
-            self._packed(first, count)
-            if self.packs
-            else lambda at, column, n: self._quads(at, first.plus(column), n)
-        )
+        y = self._packed(first, count) if self.packs else self._in_place(first)
 
         def microkernel(rows: list[Index], _: Index, __: int) -> None:
             totals = product.start(rows, first, count)
@@ -89,11 +86,26 @@ class _Multiplication:
         product.each_block(self.block, first, count, microkernel)
 
     def _group_sums(self, rows: list[Index], y: Quads, start: Index, count: int) -> list[Val]:
+        if self.group <= _LONGEST_UNROLLED_GROUP:
+            return self._sums(rows, y, start, self.group, count)
+        zero = self.tiles.code.const(0, I32.of(count))
+        totals = [Slot(self.tiles.code, zero.ty, zero) for _ in rows]
+
+        def add_part(offset: list[Index], depth: list[int]) -> None:
+            sums = self._sums(rows, y, start.plus(offset[0]), depth[0], count)
+            for total, each in zip(totals, sums, strict=True):
+                total.set(total.get() + each)
+
+        self.tiles.loops.nest([Span(self.group, _LONGEST_UNROLLED_GROUP // 2)], add_part)
+        return [total.get() for total in totals]
+
+    def _sums(self, rows: list[Index], y: Quads, start: Index, depth: int, count: int) -> list[Val]:
+        """For each row, its dot products with `count` columns over `depth` places from `start`."""
         dot, lanes = self.dot, self.lanes
         columns = range(0, count, lanes)
         partials: dict[tuple[int, int], Val] = {}
         sums: dict[tuple[int, int], Val] = {}
-        steps = self.group // dot.depth
+        steps = depth // dot.depth
         for step in range(steps):
             quad, part = divmod(step * dot.depth, _QUAD)
             if part == 0:
@@ -141,6 +153,9 @@ class _Multiplication:
         wide = [quads.pick(picks, zero).view(I16 if is_signed else U16) for picks in spaced]
         return [(each >> 8 if is_signed else each).to(I16) for each in wide]
 
+    def _in_place(self, first: Index) -> Quads:
+        return lambda at, column, count: self._quads(at, first.plus(column), count)
+
     def _packed(self, first: Index, count: int) -> Quads:
         """Decodes a strip of y once, into the order in which the microkernel reads it."""
         dot, vectors = self.dot, -(-count // self.lanes)
@@ -154,10 +169,10 @@ class _Multiplication:
         def pack_group(start: list[Index], size: list[int]) -> None:
             for at in (start[0].plus(offset) for offset in range(0, size[0], _QUAD)):
                 for column in range(0, count, self.lanes):
-                    for part, vector in enumerate(
-                        self._quads(at, first.plus(column), min(self.lanes, count - column))
-                    ):
+                    quads = self._quads(at, first.plus(column), min(self.lanes, count - column))
+                    for part, vector in enumerate(quads):
                         strip.write(place(at, Index((column,)), part), vector)
 
-        self.tiles.loops.nest([Span(self.product.depth, math.lcm(self.group, _UNSCALED_GROUP))], pack_group)
+        block = max(_UNSCALED_GROUP, math.gcd(self.group, _LONGEST_UNROLLED_GROUP))
+        self.tiles.loops.nest([Span(self.product.depth, block)], pack_group)
         return lambda at, column, _: [strip.read(place(at, column, part)) for part in range(parts)]

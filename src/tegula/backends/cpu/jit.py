@@ -15,7 +15,7 @@ from tegula.compiler.errors import TileCompilerExecutionError
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-# Modules share one LLVM context. Holding the lock over a fork keeps the child from inheriting a half-done compile.
+# Holding the lock over a fork keeps the child from inheriting a half-done compile.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -47,13 +47,15 @@ def _optimized(text: str, target: Target, context: Any) -> Any:
         module = llvm.parse_assembly(text, context)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
+        with (
+            llvm.create_pass_builder(machine, _optimizer(target)) as builder,
+            builder.getModulePassManager() as passes,
+        ):
+            passes.run(module, builder)
+        # The code generator ends the process if a faulty pass hands it invalid IR.
+        module.verify()
     except RuntimeError as error:
         raise TileCompilerExecutionError(f"LLVM rejected the generated code: {error}") from error
-    with (
-        llvm.create_pass_builder(machine, _optimizer(target)) as builder,
-        builder.getModulePassManager() as passes,
-    ):
-        passes.run(module, builder)
     return module
 
 

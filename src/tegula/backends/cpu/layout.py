@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
-from tegula.backends.cpu.index import ZERO, Indices, UnevenLanes, along, lane_count, source_indices
+from tegula.backends.cpu.index import ZERO, Index, Indices, UnevenLanes, along, lane_count, source_indices
 from tegula.backends.cpu.memory import dense_strides
 from tegula.backends.cpu.plan import READS_MEMORY, Plan
-from tegula.compiler import dtypes, ir
+from tegula.compiler import dtypes, ir, semantics
 from tegula.compiler.ir import Value
+
+Steps = tuple[int, ...]
 
 
 def origin(value: Value) -> Indices:
@@ -39,7 +42,7 @@ def is_plain(plan: Plan, value: Value) -> bool:
     return not plan.is_fused(value) or value.kind == "load"
 
 
-def memory_steps(source: Value, indices: Indices, is_stored: bool) -> tuple[int, ...] | None:
+def memory_steps(source: Value, indices: Indices, is_stored: bool) -> Steps | None:
     """Each lane's distance in memory from the first, if it is a constant."""
     if source.kind == "gather" and not is_stored:
         return lane_steps(source.operands[1], indices)
@@ -72,35 +75,44 @@ def cheapest_axis(plan: Plan, value: Value, preferred: int, lanes: int, *, fresh
     return min([preferred, *others], key=scattered) if others and scattered(preferred) else preferred
 
 
-def lane_steps(offsets: Value, indices: Indices) -> tuple[int, ...] | None:
+def lane_steps(offsets: Value, indices: Indices) -> Steps | None:
     """How far each lane of an integer tile is from the first, where that follows from how it was made."""
-    count = lane_count(indices)
-    if count == 1:
-        return (0,)
-    op = offsets.op
-    if op is None or not offsets.operands:
-        return (
-            tuple(lane - indices[0].lanes[0] for lane in indices[0].lanes) if offsets.kind == "iota" else None
-        )
-    is_linear = op.kind in ("add", "sub", "mul", "cast") and offsets.dtype in (dtypes.int32, dtypes.int64)
-    if not is_linear and op.kind not in ir.SHAPE_OPS:
-        return (0,) * count if _is_uniform(offsets, indices) else None
-    try:
-        inner = source_indices(op, indices)
-    except UnevenLanes:
-        return None
-    found = [lane_steps(x, inner) for x in (op.operands if is_linear else op.operands[:1])]
-    steps = [each * (count // len(each)) for each in found if each is not None]
-    if len(steps) < len(found):
-        return None
-    if op.kind == "mul":
-        factors = [operand.constant for operand in op.operands]
-        if not any(steps[0] + steps[1]):
-            return steps[0]
-        side = 0 if factors[1] is not None else 1
-        return None if factors[1 - side] is None else tuple(step * factors[1 - side] for step in steps[side])
-    sign = -1 if op.kind == "sub" else 1
-    return steps[0] if len(steps) == 1 else tuple(a + sign * b for a, b in zip(*steps, strict=True))
+
+    @functools.cache
+    def steps_of(value: Value, indices: Indices) -> Steps | None:
+        op, count = value.op, lane_count(indices)
+        if count == 1:
+            return (0,)
+        if op is None or not op.operands:
+            lanes = indices[0].lanes
+            return tuple(lane - lanes[0] for lane in lanes) if value.kind == "iota" else None
+        is_linear = op.kind in ("add", "sub", "mul", "cast") and value.dtype in (dtypes.int32, dtypes.int64)
+        if not is_linear and op.kind not in ir.SHAPE_OPS:
+            return (0,) * count if _is_uniform(value, indices) else None
+        places = [place.constant for place in op.operands[1:]] if op.kind == "extract" else []
+        if None in places:
+            return None
+        try:
+            inner = source_indices(op, indices, [Index((place,)) for place in places])
+        except UnevenLanes:
+            return None
+        found = [steps_of(x, inner) for x in (op.operands if is_linear else op.operands[:1])]
+        steps = [each * (count // len(each)) for each in found if each is not None]
+        return _combined(op, steps) if len(steps) == len(found) else None
+
+    return steps_of(offsets, indices)
+
+
+def _combined(op: ir.Op, steps: list[Steps]) -> Steps | None:
+    if len(steps) == 1:
+        return steps[0]
+    if op.kind != "mul":
+        sign = -1 if op.kind == "sub" else 1
+        return tuple(a + sign * b for a, b in zip(*steps, strict=True))
+    for own, factor in zip(steps, reversed(op.operands), strict=True):
+        if factor.constant is not None:
+            return tuple(step * factor.constant for step in own)
+    return None if any(steps[0] + steps[1]) else steps[0]
 
 
 def _is_uniform(value: Value, indices: Indices) -> bool:
@@ -111,7 +123,7 @@ def _is_uniform(value: Value, indices: Indices) -> bool:
         if value.op is not None and value.kind == "broadcast":
             if lane_count(source_indices(value.op, indices)) > 1:
                 return False
-        elif value.kind not in ir.ELEMENTWISE:
+        elif value.kind not in semantics.ELEMENTWISE:
             return False
         elif value not in seen:
             seen.add(value)

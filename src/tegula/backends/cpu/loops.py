@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tegula.backends.cpu.emit import FLAG, I64, Function, Slot, Val
+from tegula.backends.cpu.emit import FLAG, I64, Function, Result, Slot, Val
 from tegula.backends.cpu.index import ZERO, Index, Var
 
 
 class Assumption(NamedTuple):
-    """`index` is below `room`, on an axis of `size` elements."""
+    """`place` is below `room`, on an axis of `size` elements."""
 
-    index: Index
+    place: Index
     room: Val
     size: int
 
@@ -56,9 +56,14 @@ class Loops:
         yield
         self.scope = outer
 
-    def branch_scope(self) -> contextlib.AbstractContextManager[None]:
-        """For code that may not run: it sees what is known so far, and adds nothing to it."""
-        return self.entering(Scope(self.scope.assumptions, dict(self.scope.known)))
+    def either(self, condition: Val, *arms: Callable[[], Result], likely: bool | None = None) -> Result:
+        """A branch whose arms see what is known so far, and add nothing to it."""
+
+        def run(arm: Callable[[], Result]) -> Result:
+            with self.entering(Scope(self.scope.assumptions, dict(self.scope.known))):
+                return arm()
+
+        return self.code.either(condition, lambda: run(arms[0]), lambda: run(arms[1]), likely=likely)
 
     def once(self, body: Callable[[], None]) -> None:
         code, assumptions = self.code, list[Assumption]()

@@ -9,7 +9,6 @@ the number of a failed check and its details to `failure`.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -61,6 +60,18 @@ def lower(kernel: ir.Kernel, target: Target) -> Lowered:
 
 def _scalar_type(value: Value) -> Ty:
     return POINTER if value.type.is_memory else register_type(value.dtype)
+
+
+def _turns(start: Val, stop: Val, step: Val) -> Val:
+    """`len(range(start, stop, step))`, though the bounds be further apart than their type can count."""
+    is_backward = step < 0
+    low, high = is_backward.select(stop, start), is_backward.select(start, stop)
+    distance, stride = high.to(U64) - low.to(U64), is_backward.select(-step.to(U64), step.to(U64))
+    if step.ty.bits < 64:
+        turns = (distance + (stride - 1)) / stride.at_least(1)
+    else:
+        turns = ((distance - 1) / stride.at_least(1) + 1).at_most(2**63 - 1)
+    return ((low < high) & step.ne(0)).select(turns, 0).to(I64)
 
 
 class _Statements:
@@ -183,11 +194,8 @@ class _Statements:
         code.label = again
         old = seen.get()
         operands = (elementwise.cast(x, dtype, wide, self.tiles.target) for x in (old, updates[0]))
-        seen.set(
-            swap(
-                old, elementwise.cast(elementwise.OPERATIONS[kind](*operands), wide, dtype, self.tiles.target)
-            )
-        )
+        updated = elementwise.cast(elementwise.OPERATIONS[kind](*operands), wide, dtype, self.tiles.target)
+        seen.set(swap(old, updated))
         code.branch(seen.get().view(bits).eq(old.view(bits)), after, again)
         code.label = after
         return old
@@ -223,11 +231,7 @@ class _Statements:
             self._fusable(op)
             return
         buffer = self.tiles.buffer_for(value)
-        strides = memory.dense_strides(source.shape)
-        wide = dataclasses.replace(
-            buffer, element=register_type(source.dtype), shape=source.shape, strides=strides
-        )
-        self._fill(wide, source, source)
+        self._fill(self.tiles.dense(buffer.pointer, source), source, source)
         self._define(value, buffer)
 
     def _write_part(self, buffer: Window, part: Value, corner: Sequence[Index]) -> None:
@@ -291,7 +295,10 @@ class _Statements:
             original = {source: tiles.buffers[source] for source in moved}
             tiles.buffers.update(moved)
             for home, source, model in zip(homes, sources, like, strict=True):
-                home.set(self.scalars[source]) if isinstance(home, Slot) else self._fill(home, source, model)
+                if isinstance(home, Slot):
+                    home.set(self.scalars[source])
+                else:
+                    self._fill(home, source, model)
             tiles.buffers.update(original)
 
     def _bind(self, values: Sequence[Value], homes: Sequence[Window | Slot]) -> None:
@@ -316,32 +323,28 @@ class _Statements:
 
     def _loop(self, op: Op) -> tuple[list[Window | Slot], Callable[[], None]]:
         """Sets up the carried values, and gives their homes and a function that emits one turn."""
-        initial, params, following, _ = (
-            ([*column] for column in zip(*ir.carried(op), strict=True)) if op.results else ([], [], [], [])
-        )
+        variables = ir.carried(op)
+        params = [variable.param for variable in variables]
         homes = [self._home(param) for param in params]
-        self._assign(homes, initial, params)
+        self._assign(homes, [variable.initial for variable in variables], params)
 
         def turn() -> None:
             with self.tiles.scratch():
                 self._bind(params, homes)
                 self.run(op.regions[0])
-                self._assign(homes, following, params)
+                self._assign(homes, [variable.following for variable in variables], params)
 
         return homes, turn
 
     def _for(self, op: Op) -> None:
         homes, turn = self._loop(op)
         index = op.regions[0].params[0]
-        start, stop, step = (self.scalars[bound].to(I64) for bound in op.operands[:3])
-        turns = elementwise.divide("ceildiv", stop - start, step, op.operands[2].constant)
-        with self.code.counting(0, turns) as count:
-            position = count * step + start
-            ty = register_type(index.dtype)
+        start, stop, step = (self.scalars[bound] for bound in op.operands[:3])
+        with self.code.counting(0, _turns(start, stop, step)) as count:
+            position, ty = count * step.to(I64) + start.to(I64), start.ty
             # The counter lies between its bounds; saying so lets LLVM keep addresses in 64 bits.
-            self.scalars[index] = (
-                position if ty == I64 else self.code.emit(ty, f"trunc nsw {position} to {ty}")
-            )
+            narrowed = f"trunc nsw {position} to {ty}"
+            self.scalars[index] = position if ty == I64 else self.code.emit(ty, narrowed)
             turn()
         self._bind(op.results, homes)
 

@@ -68,17 +68,16 @@ class Window:
         stored = memory_type(self.element)
         if self._must_mask(indices):
             return from_memory(self._read_edge(indices), self.element)
-        pieces, where, width = [], {}, 0
+        where: dict[int, int] = {}
+        pieces, width = [], 0
         for run in self._runs(indices, _MAX_GAP):
             (start, lane), (end, _) = run[0], run[-1]
-            pieces.append(
-                self.address([index.picked([lane]) for index in indices]).load(stored.of(end - start + 1))
-            )
+            first = self.address([index.picked([lane]) for index in indices])
+            pieces.append(first.load(stored.of(end - start + 1)))
             where |= {lane: width + offset - start for offset, lane in run}
             width += end - start + 1
-        return from_memory(
-            concatenate(pieces).pick([where[lane] for lane in range(len(where))]), self.element
-        )
+        loaded = concatenate(pieces).pick([where[lane] for lane in range(len(where))])
+        return from_memory(loaded, self.element)
 
     def write(self, indices: Indices, value: Val) -> None:
         value = to_memory(value).spread(lane_count(indices))

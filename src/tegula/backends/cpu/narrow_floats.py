@@ -61,7 +61,7 @@ def narrow(value: Val, dtype: DType, target: Target) -> Val:
     elif dtype is dtypes.tfloat32:
         code = is_nan.select(0x7FC00000, _rounded(bits, 13) << 13)
     elif dtype is dtypes.float8_e8m0fnu:
-        exponent = (bits <= 1 << 22).select(0, (bits + (1 << 22)) >> 23)
+        exponent = (bits < 3 << 21).select(0, (bits + (1 << 22)) >> 23)
         code = (value > 0.0).select(exponent.at_most(255), 255)
     else:
         code = _encoded(value, _FORMATS[dtype])

@@ -54,7 +54,8 @@ class Plan:
         self._share_memory()
 
     def _number(self, block: Block) -> None:
-        for reader in (*block.ops, block):
+        readers: list[Reader] = [*block.ops, block]
+        for reader in readers:
             self._time[reader], self._homes[reader] = len(self._time), block
             for value in _tiles(reader.operands if isinstance(reader, Op) else reader.results):
                 self._users[value].append(reader)
@@ -178,12 +179,8 @@ class Plan:
         if write.kind == "fence" or self._kernel.overlapping:
             return True
         left, right = load.operands[0], write.operands[0]
-        return (
-            left is right
-            or left.op is not None
-            or right.op is not None
-            or not left.block is right.block is self._kernel.entry
-        )
+        parameters = self._kernel.entry.params
+        return left is right or left not in parameters or right not in parameters
 
     def _endangers(self, load: Op, writes: list[Op], read: Read) -> bool:
         last = self._last_moment(load.result, read.reader)

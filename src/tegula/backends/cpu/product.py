@@ -102,14 +102,11 @@ class Product:
         return None if rooms[0] is None or rooms[1] is None else rooms[0].at_least(rooms[1])
 
     def _zero_from(self, value: Value, axis: int) -> Val | None:
-        if value.shape[axis] == 1:
-            return None
-        size, indices = (
-            value.shape[axis],
-            along(layout.origin(value), axis % len(value.shape), value.shape[axis]),
-        )
+        size = value.shape[axis]
+        indices = along(layout.origin(value), axis % len(value.shape), size)
         while value.op is not None and value.kind in ("cast", "permute", "reshape") and _keeps_zero(value):
-            value, indices = value.operands[0], source_indices(value.op, indices)
+            indices = source_indices(value.op, indices)
+            value = value.operands[0]
         moving = [place for place, index in enumerate(indices) if not index.is_uniform]
         if value.op is None or value.kind != "load" or len(moving) != 1 or value.shape[moving[0]] != size:
             return None
@@ -148,7 +145,7 @@ class Lookahead:
         code = product.code
         self._window, self._code = window, code
         here, previous = window.pointer.to(I64), Slot(code, I64)
-        code.initialize(previous)
+        code.initialize(previous.pointer, 8)
         self._step = here - previous.get()
         previous.set(here)
         line = CACHE_LINE * 8 // window.element.bits
@@ -164,9 +161,8 @@ class Lookahead:
             indices: list[Index] = [ZERO] * len(self._counts)
             rest = number.to(U64)
             for axis in self._order:
-                indices[axis] = Index.of((rest % self._counts[axis]).to(I64), self._counts[axis]).times(
-                    self._blocks[axis]
-                )
-                rest /= self._counts[axis]
+                count = self._counts[axis]
+                indices[axis] = Index.of((rest % count).to(I64), count).times(self._blocks[axis])
+                rest /= count
             memory.prefetch(self._window.address(indices).offset(self._step), level=2)
         self._done.set(done + self._share)

@@ -23,19 +23,14 @@ class _Fold:
         self.inputs = op.operands[: len(results)]
         self.identities = [tiles.scalars[identity] for identity in op.operands[len(results) :]]
         self.shape = self.inputs[0].shape
-        self.cost = sum(tiles.plan.cost(x) for x in self.inputs if tiles.plan.is_fused(x)) + len(
-            op.regions[0].ops
-        )
+        reading = sum(tiles.plan.cost(x) for x in self.inputs if tiles.plan.is_fused(x))
+        self.cost = reading + len(op.regions[0].ops)
         lanes = tiles.target.lanes()
         self.lane_axis = layout.cheapest_axis(tiles.plan, self.inputs[0], last_long_axis(self.shape), lanes)
-        if (
-            self.lane_axis == self.axis
-            and self.shape[self.axis] <= 4
-            and self.inputs[0].size > self.shape[self.axis]
-        ):
-            self.lane_axis = last_long_axis(
-                tuple(1 if a == self.axis else s for a, s in enumerate(self.shape))
-            )
+        length = self.shape[self.axis]
+        if self.lane_axis == self.axis and length <= 4 and self.inputs[0].size > length:
+            others = tuple(1 if axis == self.axis else size for axis, size in enumerate(self.shape))
+            self.lane_axis = last_long_axis(others)
 
     def combine(self, earlier: Sequence[Val], later: Sequence[Val]) -> list[Val]:
         region = self.op.regions[0]
@@ -122,11 +117,8 @@ def scan(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
 
         def step(position: list[Index], count: list[int]) -> None:
             lanes = count[0] if is_across_lanes else sizes[fold.lane_axis]
-            indices = fold.indices(
-                starts,
-                _mirrored(tiles, position[0], length - count[0]) if is_reversed else position[0],
-                lanes,
-            )
+            first = _mirrored(tiles, position[0], length - count[0]) if is_reversed else position[0]
+            indices = fold.indices(starts, first, lanes)
             order = range(lanes)[:: -1 if is_reversed and is_across_lanes else 1]
             values = [value.pick(order) for value in fold.read(indices)]
             for stage in range((count[0] - 1).bit_length()):

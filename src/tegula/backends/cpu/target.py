@@ -30,6 +30,7 @@ _NEEDS = {
 _SSE4 = "ssse3 sse4.1 sse4.2"
 _AVX2 = f"{_SSE4} avx f16c fma avx2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512vl"
+_VNNI = f"{_AVX512} avx512vnni"
 _FAMILIES = {
     "x86-64": "",
     "x86-64-v2 nehalem westmere": _SSE4,
@@ -37,7 +38,7 @@ _FAMILIES = {
     "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3": _AVX2,
     "alderlake raptorlake meteorlake": f"{_AVX2} avxvnni",
     "x86-64-v4 skylake-avx512": _AVX512,
-    "cascadelake icelake-client icelake-server tigerlake sapphirerapids znver4 znver5": f"{_AVX512} avx512vnni",
+    "cascadelake icelake-client icelake-server tigerlake sapphirerapids znver4 znver5": _VNNI,
     "cortex-a53 cortex-a72": "neon",
     "cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 apple-m2": "neon dotprod",
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tegula.backends.cpu import elementwise, instructions, layout, memory
-from tegula.backends.cpu.emit import I32, U8, Function, Ty, Val, concatenate
+from tegula.backends.cpu.emit import I32, U8, Function, Result, Ty, Val, concatenate
 from tegula.backends.cpu.index import Index, Indices, UnevenLanes, along, box, lane_count, source_indices
 from tegula.backends.cpu.loops import Body, Loops, Span
 from tegula.backends.cpu.memory import Window, from_memory, memory_type, register_type, to_memory
@@ -45,14 +45,15 @@ class Tiles:
     def allocate(self, element: Ty, shape: ir.Shape, strides: Sequence[int] | None = None) -> Window:
         strides = strides or memory.dense_strides(shape)
         count = shape[0] * strides[0] if shape else 1
+        size = count * memory_type(element).bits // 8
         if self.is_small((count,), element):
             pointer = self.code.allocate(f"[{count} x {memory_type(element)}]")
+            # LLVM 22 makes invalid code of a variable that is only ever filled by vectors out of order.
+            self.code.initialize(pointer, size)
         else:
             pointer = self._arena.offset(self._arena_used)
             # One spare line staggers buffers over the cache's sets.
-            self._arena_used += (
-                count * memory_type(element).bits // 8 // memory.CACHE_LINE + 2
-            ) * memory.CACHE_LINE
+            self._arena_used += (size // memory.CACHE_LINE + 2) * memory.CACHE_LINE
             self.arena_bytes = max(self.arena_bytes, self._arena_used)
             if self.arena_bytes > MAX_ARENA_BYTES:
                 raise TileValueError(f"the kernel's tiles need more than {MAX_ARENA_BYTES >> 20} MiB at once")
@@ -64,6 +65,11 @@ class Tiles:
         used = self._arena_used
         yield
         self._arena_used = used
+
+    def dense(self, pointer: Val, like: Value) -> Window:
+        """The memory at `pointer` as a row-major tile of `like`'s type."""
+        element, shape = register_type(like.dtype), like.shape
+        return Window(self.loops, self.target, pointer, element, shape, memory.dense_strides(shape))
 
     def buffer_for(self, value: Value) -> Window:
         donor = self.plan.takes_over.get(value)
@@ -114,12 +120,10 @@ class Tiles:
         assert op is not None
         if op.kind in semantics.ELEMENTWISE:
             return elementwise.apply(op, [self.at(operand, indices) for operand in op.operands], self.target)
+        make: Callable[[Op, Indices], Val]
+        make = self._view if op.kind in ir.SHAPE_OPS else getattr(self, f"_{op.kind}")
         try:
-            return (
-                self._view(op, indices)
-                if op.kind in ir.SHAPE_OPS
-                else getattr(self, f"_{op.kind}")(op, indices)
-            )  # type: ignore[no-any-return]
+            return make(op, indices)
         except UnevenLanes:
             count = lane_count(indices)
             halves = (range(count // 2), range(count // 2, count))
@@ -140,10 +144,7 @@ class Tiles:
     def _view(self, op: Op, indices: Indices) -> Val:
         source, shape = op.operands[0], op.result.shape
         if op.kind == "reshape" and source in self.buffers:
-            flat = self.buffers[source]
-            return Window(
-                self.loops, self.target, flat.pointer, flat.element, shape, memory.dense_strides(shape)
-            ).read(indices)
+            return self.dense(self.buffers[source].pointer, op.result).read(indices)
         places = self.places(source.shape, shape, op.operands[1:]) if op.kind == "extract" else ()
         return self.at(source, source_indices(op, indices, places))
 
@@ -155,10 +156,7 @@ class Tiles:
         if not any(index.terms for index in indices):
             lanes: Any = tuple(list(index.offsets(lane_count(indices))) for index in indices)
             return elementwise.constant(self.code, values[(*lanes, ...)], dtype)
-        pointer, strides = self.code.data(values.tobytes()), memory.dense_strides(values.shape)
-        return Window(self.loops, self.target, pointer, register_type(dtype), values.shape, strides).read(
-            indices
-        )
+        return self.dense(self.code.data(values.tobytes()), op.result).read(indices)
 
     def _iota(self, op: Op, indices: Indices) -> Val:
         return indices[0].base(self.code).to(I32) + self.code.const(indices[0].lanes, I32)
@@ -175,53 +173,43 @@ class Tiles:
         element = register_type(op.result.dtype)
         stored = memory_type(element).of(lane_count(indices))
 
-        def scattered(pointers: Val, mask: Val, is_rare: bool) -> Val:
-            padding = to_memory(self.source(op.operands[3])(indices))
-            if is_rare:
-                return self.code.outlined("gather", stored, memory.gather, pointers, mask, padding)
-            return memory.gather(pointers, mask, padding)
-
-        def absent() -> Val:
+        def padding() -> Val:
             return to_memory(self.source(op.operands[3])(indices))
 
-        return from_memory(
-            self.access(op, indices, lambda pointer: pointer.load(stored), scattered, absent), element
-        )
+        def scattered(pointers: Val, mask: Val, is_rare: bool) -> Val:
+            if is_rare:
+                return self.code.outlined("gather", stored, memory.gather, pointers, mask, padding())
+            return memory.gather(pointers, mask, padding())
+
+        found = self.access(op, indices, lambda pointer: pointer.load(stored), scattered, padding)
+        return from_memory(found, element)
 
     def access(
         self,
         op: Op,
         indices: Indices,
-        contiguous: Callable[[Val], Any],
-        scattered: Callable[[Val, Val, bool], Any],
-        absent: Callable[[], Any],
-    ) -> Val:
+        contiguous: Callable[[Val], Result],
+        scattered: Callable[[Val, Val, bool], Result],
+        absent: Callable[[], Result],
+    ) -> Result:
         """A gather or scatter. Lanes that are neighbours in memory and all present take one instruction."""
         base, offsets, flags = op.operands[:3]
         element, count = memory_type(register_type(base.dtype)), lane_count(indices)
         mask = self.source(flags)(indices)
 
-        def arm(run: Callable[[], Any]) -> Callable[[], Any]:
-            def in_scope() -> Any:
-                with self.loops.branch_scope():
-                    return run()
-
-            return in_scope
-
-        def each_lane(is_rare: bool) -> Any:
+        def each_lane(is_rare: bool) -> Result:
             return scattered(self.scalars[base].offset(self.source(offsets)(indices), element), mask, is_rare)
 
         if count == 1 or layout.lane_steps(offsets, indices) != tuple(range(count)):
-            return each_lane(False)  # type: ignore[no-any-return]
+            return each_lane(False)
         first = self.scalars[base].offset(
             self.at(offsets, tuple(index.picked([0]) for index in indices)), element
         )
 
-        def partial() -> Any:
-            chosen = self.code.either((~mask).all(), arm(absent), arm(lambda: each_lane(True)))
-            return chosen if op.results else None
+        def partial() -> Result:
+            return self.loops.either((~mask).all(), absent, lambda: each_lane(True))
 
-        return self.code.either(mask.all(), arm(lambda: contiguous(first)), partial, likely=True)
+        return self.loops.either(mask.all(), lambda: contiguous(first), partial, likely=True)
 
     def width(self, element: Ty) -> int:
         return self.target.lanes(min(max(element.bits, 8), 32) if element.bits > 1 else 32)
@@ -264,7 +252,7 @@ class Tiles:
         width: int,
         cost: int,
     ) -> None:
-        """Reads vectors along one axis and writes them along another, transposing in registers if they differ."""
+        """Reads vectors along one axis and writes them along another, transposing in registers."""
         blocks = [1] * len(shape)
         order = sorted(range(len(shape)), key=lambda axis: (axis == source_axis, axis == sink_axis))
         if source_axis != sink_axis:

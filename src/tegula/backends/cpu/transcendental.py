@@ -125,7 +125,7 @@ def _log2(x: Val) -> Val:
 
 
 def _tanh_tail(square: float) -> float:
-    return (math.tanh(square**0.5) / square**0.5 - 1) / square
+    return (math.tanh(math.sqrt(square)) / math.sqrt(square) - 1) / square
 
 
 def _tanh(x: Val) -> Val:
@@ -136,7 +136,7 @@ def _tanh(x: Val) -> Val:
 
 
 def _erf_tail(square: float) -> float:
-    return float(math.erf(square**0.5) / square**0.5 - 1)
+    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
 
 
 def _log_erfc(past_one: float) -> float:
@@ -192,7 +192,7 @@ def _pow(x: Val, y: Val) -> Val:
 
 
 def _atan_ratio(square: float) -> float:
-    return float(math.atan(square**0.5) / square**0.5)
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
 
 
 def _atan2(y: Val, x: Val) -> Val:
