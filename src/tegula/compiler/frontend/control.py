@@ -43,7 +43,8 @@ def _placeholder(model: Any) -> Any:
         if value.block in current().block.ancestry():
             return leaf
         if value.type.is_memory:
-            raise Mismatch("an array on one path only")
+            alike = (param for param in current().kernel.entry.params if param.type == value.type)
+            return value.operands[0] if value.kind == "memory_at" else next(alike)
         zero = current().constant(0, value.dtype, value.shape)
         return zero if isinstance(leaf, Value) else type(leaf)(zero)
 
@@ -118,7 +119,7 @@ def loop(
             if kind == "for":
                 body.add_param(head[0].type)
             trace = _LoopTrace(language, body, initial)
-            variables.update(trace.params)
+            variables.update(initial | trace.params)
             go = turn(body)
             body.results += [] if go is None else [go]
             following = dict(variables)

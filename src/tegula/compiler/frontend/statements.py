@@ -282,6 +282,11 @@ class Frame(Expressions):
     def _on_While(self, node: ast.While) -> None:
         _refuse_else(node)
         self._loop_while(node, lambda: self._condition(node.test), lambda: None)
+        is_endless = (
+            isinstance(node.test, ast.Constant) and node.test.value and not source.has_break(node.body)
+        )
+        if is_endless and RESULT in self.variables:
+            self._set_exits(True)
 
     def _on_For(self, node: ast.For) -> None:
         _refuse_else(node)
