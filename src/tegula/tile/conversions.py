@@ -37,6 +37,8 @@ def astype(
     tile = Tile(value_of(x))
     if tile.dtype is result:
         return tile
+    if rounding_mode is not None and result.is_float and tile.dtype in (dtypes.int64, dtypes.uint64):
+        return Tile(rounding.from_long_integer(tile, result, rounding_mode))
     if tile.dtype.is_narrow_float or (
         rounding_mode is not None and result.is_float and not tile.dtype.is_float
     ):

@@ -8,7 +8,7 @@ from tegula.compiler.builder import current
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import TileTypeError
 from tegula.compiler.ir import Value
-from tegula.tile.core import Tile, converted
+from tegula.tile.core import Operand, Tile, aligned, converted
 from tegula.tile.options import RoundingMode
 
 DIRECTED = (RoundingMode.RZ, RoundingMode.RM, RoundingMode.RP)
@@ -76,6 +76,28 @@ def _product_error(x: Tile, y: Tile, product: Tile) -> Tile:
     return a * c - product + a * d + b * c + b * d
 
 
+def _where(condition: Tile, chosen: Operand, otherwise: Operand) -> Tile:
+    operands = [condition.value, *(converted(side, dtypes.float64) for side in (chosen, otherwise))]
+    return Tile(current().map("select", *aligned(operands)))
+
+
+def _scaled_excess(kind: str, x: Tile, y: Tile, nearest: Tile) -> Tile:
+    """A number with the sign of the exact result less `nearest`.
+
+    Powers of two first bring the operands to where no partial product overflows or underflows.
+    """
+    big, small = 2.0**300, 2.0**-300
+    for_x, for_y = (_where(abs(side) > big, small, _where(abs(side) < small, big, 1.0)) for side in (x, y))
+    x, y = x * for_x * for_x, y * for_y * for_y
+    if kind == "mul":
+        return x * y - nearest * (for_x * for_y) * (for_x * for_y) + _product_error(x, y, x * y)
+    if kind == "sqrt":
+        nearest = y = nearest * for_x
+    else:
+        nearest = nearest * (for_x / for_y) * (for_x / for_y)
+    return (x - nearest * y - _product_error(nearest, y, nearest * y)) * (y / abs(y))
+
+
 def directed_arithmetic(kind: str, operands: list[Value], dtype: DType, mode: RoundingMode) -> Value:
     """Rounding twice in one direction equals rounding once, so every type goes through float64."""
     builder = current()
@@ -88,16 +110,28 @@ def directed_arithmetic(kind: str, operands: list[Value], dtype: DType, mode: Ro
         excess = (x - (nearest - part)) + (y - part)
         if mode is RoundingMode.RM:
             nearest = -(-x - y)  # An exact zero sum is negative in this mode alone.
-    elif kind == "mul":
-        excess = _product_error(x, y, nearest)
     else:
-        factor = nearest if kind == "sqrt" else y
-        back = nearest * factor
-        excess = (x - back - _product_error(nearest, factor, back)) * (factor / abs(factor))
+        excess = _scaled_excess(kind, x, y, nearest)
     is_finite = (abs(x) < float("inf")) & (abs(y) < float("inf")) & ((y != 0) | (kind != "div"))
     overflowed = is_finite & (abs(nearest) == float("inf"))
-    is_negative = nearest < 0
+    is_negative = Tile(builder.map("bitcast", nearest.value, dtype=dtypes.int64)) < 0
     too_small = (is_negative & (excess < 0)) | (~is_negative & (excess > 0))
     too_large = (is_negative & (excess > 0)) | (~is_negative & (excess < 0)) | overflowed
     wide = _directed(nearest.value, is_negative, too_small & ~overflowed, too_large, mode)
     return wide if dtype is dtypes.float64 else narrowed(wide, dtype, mode)
+
+
+def from_long_integer(x: Tile, dtype: DType, mode: RoundingMode) -> Value:
+    """Converts 64-bit integers, which float64 holds exactly only as the sum of two halves."""
+    high, low = (Tile(converted(half, dtypes.float64)) for half in (x >> 32 << 32, x & 0xFFFFFFFF))
+    below, above = (
+        Tile(directed_arithmetic("add", [high.value, low.value], dtypes.float64, direction))
+        for direction in (RoundingMode.RM, RoundingMode.RP)
+    )
+    if dtype is not dtypes.float64:
+        is_odd = Tile(current().map("bitcast", below.value, dtype=dtypes.int64)) & 1 == 1
+        return narrowed(_where(is_odd, below, above).value, dtype, mode)
+    inner, outer = _where(high < 0, above, below), _where(high < 0, below, above)
+    away = _where(2 * (high - below + low) == above - below, outer, high + low)
+    choices = {RoundingMode.RM: below, RoundingMode.RP: above, RoundingMode.RZ: inner, RoundingMode.RA: away}
+    return choices.get(mode, high + low).value
