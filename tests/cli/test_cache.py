@@ -66,7 +66,7 @@ def test_a_missing_folder_is_an_empty_cache_and_is_not_made(tmp_path, monkeypatc
 
 
 def test_a_bad_size_is_refused():
-    with pytest.raises(SettingError, match="--max-size must be .* not 'lots'"):
+    with pytest.raises(SettingError, match=r"--max-size must be .* not 'lots'"):
         output("prune", "--max-size", "lots")
 
 

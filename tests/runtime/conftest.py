@@ -77,11 +77,8 @@ def python_launches(monkeypatch):
 
 @pytest.fixture
 def four_threads():
-    earlier = threads._chosen
-    threads.set_num_threads(4)
-    yield
-    threads.set_num_threads(1)
-    threads._chosen = earlier
+    with threads.using(4):
+        yield
 
 
 @pytest.fixture

@@ -162,6 +162,14 @@ def test_pruning_removes_only_temporary_files_that_were_abandoned(cache_folder):
     assert [path.name for path in cache_folder.glob("*.tmp")] == ["new.tmp"]
 
 
+def test_clearing_leaves_tuning_results_alone():
+    check(new_adder())
+    (disk.root() / "tuning").mkdir()
+    (disk.root() / "tuning" / "result.json").touch()
+    cache.clear()
+    assert [path.name for path in disk.root().rglob("*.*") if path.suffix != ".lock"] == ["result.json"]
+
+
 def test_a_negative_size_deletes_nothing():
     check(new_adder())
     with pytest.raises(TegulaError, match="-1"):

@@ -76,6 +76,15 @@ def test_a_bad_count_is_refused(count):
         tegula.set_num_threads(count)
 
 
+def test_a_count_for_a_block_is_undone_even_by_an_error(torch, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+    with pytest.raises(KeyError), threads.using(7):
+        meet_on(7)
+        raise KeyError
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert tegula.get_num_threads() == 1
+
+
 def test_a_bad_count_in_the_environment_is_named(python):
     process = python.start("check(adder(5))", TEGULA_NUM_THREADS="0")
     assert "TEGULA_NUM_THREADS must be a positive whole number" in process.communicate()[1]

@@ -44,7 +44,10 @@ def refuse_while_capturing(what: str) -> None:
 
 
 def perform(step: Step) -> None:
-    step.run() if isinstance(step, PythonStep) else _run_natively(step.job, [step])
+    if isinstance(step, PythonStep):
+        step.run()
+    else:
+        _run_natively(step.job, [step])
     if (steps := _recording.get()) is not None:
         steps.append(step)
 

@@ -117,7 +117,8 @@ def is_same_view(left: Array, right: Array) -> bool:
 
 
 def overlap(left: Array, right: Array) -> bool:
-    return np.may_share_memory(left, right, max_work=_MAX_OVERLAP_WORK)  # type: ignore[call-overload,no-any-return]
+    # NumPy's stubs list only the two special values of `max_work`.
+    return np.may_share_memory(left, right, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def overlaps_itself(array: Array) -> bool:

@@ -277,7 +277,7 @@ def _constant_key(value: Any) -> Hashable:
     if not isinstance(value, Hashable):
         raise TileTypeError(f"a constant cannot hold a {type(value).__name__}, which may change")
     if isinstance(value, np.generic):
-        return type(value), value.tobytes()
+        return np.generic, value.dtype.name, value.tobytes()
     return type(value), value.hex() if isinstance(value, float) else value
 
 

@@ -5,7 +5,12 @@ from typing import Any
 
 from tegula.runtime import native, threads
 
-_describe: Callable[[tuple[Any, ...]], bytes | None] = lambda values: None  # noqa: E731
+
+def _not_loaded(values: tuple[Any, ...]) -> None:
+    return None
+
+
+_describe: Callable[[tuple[Any, ...]], bytes | None] = _not_loaded
 
 
 def call_key(values: tuple[Any, ...]) -> bytes | None:

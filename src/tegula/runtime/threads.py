@@ -10,6 +10,7 @@ import operator
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -42,13 +43,28 @@ class _OpenMP(NamedTuple):
 
 def set_num_threads(count: int) -> None:
     """Sets how many threads every later launch may use, whatever torch's setting is."""
-    global _chosen
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise ArgumentTypeError(f"the number of threads must be an integer, not {count!r}")
     if not 1 <= operator.index(count) <= MAX_THREADS:
         raise ArgumentError(f"the number of threads must be from 1 to {MAX_THREADS}, not {count}")
+    _choose(operator.index(count))
+
+
+@contextlib.contextmanager
+def using(count: int) -> Iterator[None]:
+    """Sets the whole process's count for a block. Afterwards it follows whatever it followed before."""
+    earlier = _chosen
+    set_num_threads(count)
+    try:
+        yield
+    finally:
+        _choose(earlier)
+
+
+def _choose(count: int | None) -> None:
+    global _chosen
     with _lock:
-        _chosen = operator.index(count)
+        _chosen = count
         if native.is_loaded():
             native.runtime().state[state.HAS_SETTINGS] = 0
 

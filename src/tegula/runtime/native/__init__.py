@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ class Runtime:
         self.state[: len(objects)] = [id(each) for each in objects]
         self.launch = _builtin(b"launch", library.address("launch"))
         self.replay = _builtin(b"replay", library.address("replay"))
-        self.describe = _builtin(b"describe", library.address("describe"))
+        self.describe: Callable[[tuple[Any, ...]], bytes | None] = _builtin(
+            b"describe", library.address("describe")
+        )
 
 
 def _build() -> disk.Entry:

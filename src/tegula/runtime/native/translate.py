@@ -179,9 +179,9 @@ class _Translator:
                     self._value(operand).eq(0).to(I64) if isinstance(op, ast.Not) else -self._value(operand)
                 )
             case ast.BoolOp(op, [first, *rest]):
-                left, tail = self._value(first), ast.BoolOp(op, rest) if rest[1:] else rest[0]
-                goes_on = left.ne(0) if isinstance(op, ast.And) else left.eq(0)
-                return code.either(goes_on, lambda: self._value(tail), lambda: left)
+                head, tail = self._value(first), ast.BoolOp(op, rest) if rest[1:] else rest[0]
+                goes_on = head.ne(0) if isinstance(op, ast.And) else head.eq(0)
+                return code.either(goes_on, lambda: self._value(tail), lambda: head)
             case ast.IfExp(test, chosen, otherwise):
                 return code.either(
                     self._value(test).ne(0), lambda: self._value(chosen), lambda: self._value(otherwise)
@@ -195,7 +195,8 @@ class _Translator:
             return self._place(nodes[0]).to(I64)
         arguments = [self._value(node) for node in nodes]
         if name.startswith("machine."):
-            return getattr(_Primitives(self._code), name.removeprefix("machine."))(*arguments)  # type: ignore[no-any-return]
+            primitive: Callable[..., Val] = getattr(_Primitives(self._code), name.removeprefix("machine."))
+            return primitive(*arguments)
         if name in ("min", "max", "abs"):
             first, second = (*arguments, -arguments[0])[:2]
             return first.at_most(second) if name == "min" else first.at_least(second)
