@@ -35,13 +35,13 @@ class Layout:
     offsets: Literal["none", "bias", "zero_point"] = "none"
     """An offset is the stored number itself, or minus that number times the scale."""
     super_group: int = 0
-    """If set, scales are multiplied by a super scale, and biases by minus a super offset, for so many columns."""
+    """If set, so many columns share a super scale, and a super offset whose negative multiplies biases."""
     nibble_scales: bool = False
     """Each scale's byte holds the scale in its low half and the bias in its high half."""
 
 
 class Parts(NamedTuple):
-    """A weight between its format and the layout: row-major, one byte for each code, K a multiple of `UNIT`."""
+    """A weight between its format and the layout: row-major, with one byte for each code."""
 
     codes: Array
     scales: Array

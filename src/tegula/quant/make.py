@@ -52,7 +52,7 @@ def quantize(array: Any, format: str, *, group_size: int | None = None) -> Packe
 
 
 def from_gguf(blocks: Any, type_name: str) -> PackedWeight:
-    """`blocks` is uint8, `[N, bytes a row]`. A type that Tegula lacks is expanded to float32, with a warning."""
+    """`blocks` is uint8, `[N, bytes a row]`. A type that Tegula lacks becomes float32, with a warning."""
     raw = _matrix(blocks, "blocks")
     if not isinstance(type_name, str):
         raise ArgumentTypeError(f"`type_name` must be a name such as 'Q4_K', got {type_name!r}")
@@ -63,7 +63,9 @@ def from_gguf(blocks: Any, type_name: str) -> PackedWeight:
         raise ArgumentTypeError(f"`blocks` must be uint8, got {raw.dtype}")
     if isinstance(format, dense.Dense):
         _count_blocks(raw, type_name, format.bits // 8)
-        return pack(rows_of(raw, 0, math.prod(raw.shape[:-1])).reshape(raw.shape).view(dtype_named(format.dtype)))
+        return pack(
+            rows_of(raw, 0, math.prod(raw.shape[:-1])).reshape(raw.shape).view(dtype_named(format.dtype))
+        )
     if not isinstance(format, ggml.Blocks):
         return pack(expand_gguf(raw, type_name))
     shape = (*raw.shape[:-1], _count_blocks(raw, type_name, format.size) * format.block)
@@ -86,7 +88,9 @@ def expand_gguf(raw: Source, type_name: str) -> Array:
     except (KeyError, NotImplementedError):
         raise ArgumentError(f"neither Tegula nor the gguf package decodes the type {type_name}") from None
     values = np.empty((*raw.shape[:-1], _count_blocks(raw, type_name, size) * block), np.float32)
-    message = f"{kind.name} weights are expanded to float32, which takes {4 * block / size:.0f} times the memory"
+    message = (
+        f"{kind.name} weights are expanded to float32, which takes {4 * block / size:.0f} times the memory"
+    )
     warnings.warn(message, TegulaWarning, stacklevel=3)
     rows = values.reshape(-1, values.shape[-1])
     for start, stop in chunks(*rows.shape):
@@ -110,7 +114,9 @@ def describe_mlx(
     if bits > 0 and count * 32 % bits and f"affine{bits}" in BY_NAME:
         raise ArgumentError(f"a row of {count} `words` does not hold a whole number of {bits}-bit codes")
     shape = (*rows, max(1, count * 32 // max(1, bits)))
-    return PackedSpec(shape, "affine", bits=bits, group_size=group_size, has_biases=biases is not None), arrays
+    return PackedSpec(
+        shape, "affine", bits=bits, group_size=group_size, has_biases=biases is not None
+    ), arrays
 
 
 def from_nf4(
@@ -157,7 +163,9 @@ def describe_awq(qweight: Any, qzeros: Any, scales: Any) -> tuple[PackedSpec, Ma
     arrays = {name: _matrix(array, name) for name, array in given.items()}
     (*stack, depth, words), groups = arrays["qweight"].shape, arrays["scales"].shape[-2]
     if depth % groups:
-        raise ArgumentError(f"`scales` has {groups} groups, which do not divide the {depth} rows of `qweight`")
+        raise ArgumentError(
+            f"`scales` has {groups} groups, which do not divide the {depth} rows of `qweight`"
+        )
     return PackedSpec((*stack, words * 8, depth), "awq", group_size=depth // groups), arrays
 
 
@@ -167,18 +175,22 @@ def _kind(weight: PackedWeight) -> tuple[Any, ...]:
 
 
 def concatenate(weights: Iterable[PackedWeight]) -> PackedWeight | None:
-    """Joins matrices along N, exactly. Gives None unless they agree in K, format, group size and scale dtype."""
+    """Joins matrices along N, exactly. None unless they agree in K, format, group size and scale dtype."""
     weights = list(weights)
     if not weights:
         raise ArgumentError("there are no weights to concatenate")
     first = weights[0]
-    if not all(isinstance(w, PackedWeight) and len(w.shape) == 2 and _kind(w) == _kind(first) for w in weights):
+    if not all(
+        isinstance(w, PackedWeight) and len(w.shape) == 2 and _kind(w) == _kind(first) for w in weights
+    ):
         return None
     format, starts = first.spec.description, [0, *itertools.accumulate(w.shape[0] for w in weights)]
 
     def read(start: int, stop: int) -> Parts:
         spans = ((max(start - at, 0), min(stop, end) - at) for at, end in itertools.pairwise(starts))
-        return joined([w.parts(low, high) for w, (low, high) in zip(weights, spans, strict=True) if low < high])
+        return joined(
+            [w.parts(low, high) for w, (low, high) in zip(weights, spans, strict=True) if low < high]
+        )
 
     kept = set.intersection(*(set(w.remainder) for w in weights)) if format.remainder_by_rows else ()
     group = min((format.cut_at(w.shape) for w in weights[:-1]), default=format.group)

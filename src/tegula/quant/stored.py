@@ -43,7 +43,9 @@ class Stored:
                 file.seek(self.offset)
                 count = file.readinto(array.reshape(-1).view(np.uint8).data)
         except OSError as error:
-            raise CheckpointError(f"{self.path}: cannot read tensor {self.name!r}: {error.strerror}") from None
+            raise CheckpointError(
+                f"{self.path}: cannot read tensor {self.name!r}: {error.strerror}"
+            ) from None
         if count != array.nbytes:
             raise CheckpointError(f"{self.path} is truncated: it ends inside tensor {self.name!r}")
         return array
@@ -54,7 +56,7 @@ class Stored:
         return replace(self, offset=offset, shape=(stop - start, *self.shape[1:])).read()
 
     def columns(self, rows: range, start: int, stop: int) -> Array:
-        """Columns are scattered over the file, so one pass gathers a wide stripe for the calls that follow."""
+        """Columns are scattered over the file, so one pass gathers a wide stripe for later calls."""
         matrix, itemsize = self.reshape(-1, self.shape[-1]), self.dtype.itemsize
         origin = rows.start * self.shape[-1]
         first, stripe = self._stripe or (0, np.empty((0, 0)))

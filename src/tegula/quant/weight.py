@@ -73,7 +73,10 @@ class PackedSpec:
         if flaw := known.flaw(self.shape[-1], self.group_size or 0):
             return flaw
         if affine and not self.has_biases:
-            return "missing_biases", f"{self.format} needs a bias for each group of {self.group_size}, got none"
+            return (
+                "missing_biases",
+                f"{self.format} needs a bias for each group of {self.group_size}, got none",
+            )
         return None
 
     @cached_property
@@ -182,7 +185,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> PackedWeight:
     """Stored pickles refer to this function by its name and module."""
     if version != PICKLE_VERSION:
         raise CheckpointError(
-            f"this weight was pickled in version {version} of the format, and this Tegula reads {PICKLE_VERSION}"
+            f"this pickled weight has format version {version}, and this Tegula reads {PICKLE_VERSION}"
         )
     arrays = {
         name: np.frombuffer(data, dtype_named(dtype)).reshape(shape)

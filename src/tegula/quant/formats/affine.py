@@ -20,7 +20,8 @@ SMALLEST_SCALE = 1e-7
 def _halvings(bits: int) -> list[tuple[int, int]]:
     """Eight codes spread over a 64-bit word in three steps. Each moves the upper half of every lane up."""
     return [
-        (sum((1 << bits * count) - 1 << lane for lane in range(0, 64, 16 * count)), count) for count in (4, 2, 1)
+        (sum((1 << bits * count) - 1 << lane for lane in range(0, 64, 16 * count)), count)
+        for count in (4, 2, 1)
     ]
 
 
@@ -29,7 +30,7 @@ def _codes_of(stream: Array, bits: int) -> Array:
         return stream
     spaced = np.zeros((stream.size // bits, 8), np.uint8)
     spaced[:, :bits].view(f"V{bits}")[:, 0] = stream.reshape(-1).view(f"V{bits}")
-    words = spaced.view(np.uint64)
+    words: Array = spaced.view(np.uint64)
     for mask, count in _halvings(bits):
         words = words & mask | (words >> bits * count & mask) << 8 * count
     return words.view(np.uint8).reshape(len(stream), -1)
@@ -38,7 +39,7 @@ def _codes_of(stream: Array, bits: int) -> Array:
 def _stream_of(codes: Array, bits: int) -> Array:
     if bits == 8:
         return np.ascontiguousarray(codes)
-    words = np.ascontiguousarray(codes).view(np.uint64).reshape(-1, 1)
+    words: Array = np.ascontiguousarray(codes).view(np.uint64).reshape(-1, 1)
     for mask, count in reversed(_halvings(bits)):
         words = words & mask | (words >> 8 * count & mask) << bits * count
     return np.ascontiguousarray(words.view(np.uint8)[:, :bits]).reshape(len(codes), -1)
@@ -63,7 +64,9 @@ class Affine(Format):
 
     def unpack(self, shape: Shape, arrays: Mapping[str, Source]) -> Reader:
         def read(start: int, stop: int) -> Parts:
-            words, scales, biases = (rows_of(arrays[name], start, stop) for name in ("words", "scales", "biases"))
+            words, scales, biases = (
+                rows_of(arrays[name], start, stop) for name in ("words", "scales", "biases")
+            )
             return Parts(_codes_of(words.view(np.uint8), self.bits), scales, biases)
 
         return read

@@ -124,8 +124,10 @@ class Format(ABC):
     def bits_per_weight(self, depth: int) -> float:
         layout = self.layout(depth)
         assert layout
-        scale = np.dtype(self.scale_dtype).itemsize * 8
-        return self.bits + (scale + {"none": 0, "bias": scale, "zero_point": 8}[layout.offsets]) / layout.group
+        scale: int = np.dtype(self.scale_dtype).itemsize * 8
+        return (
+            self.bits + (scale + {"none": 0, "bias": scale, "zero_point": 8}[layout.offsets]) / layout.group
+        )
 
     def with_group(self, group: int) -> Format:
         return replace(self, group=group)
@@ -161,7 +163,7 @@ def finite_rows(values: Source, start: int, stop: int) -> Array:
 
 
 def by_group(rows: Array, group: int) -> Array:
-    """`[group, groups]`. NumPy reduces and broadcasts along a first axis far faster than along a short last one."""
+    """`[group, groups]`. NumPy reduces along a first axis far faster than along a short last one."""
     return rows.reshape(-1, group).T.copy()
 
 

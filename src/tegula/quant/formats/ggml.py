@@ -44,7 +44,7 @@ class Plain(NamedTuple):
         return int(np.dtype(self.dtype).itemsize * 8 * self.length)
 
     def read(self, blocks: Array) -> Array:
-        return _bytes_at(blocks, self.at, self.bits // 8).view(self.dtype)
+        return _bytes_at(blocks, self.at, self.bits // 8).view(np.dtype(self.dtype))
 
     def write(self, blocks: Array, numbers: Array) -> None:
         blocks[:, self.at : self.at + self.bits // 8] = numbers.view(np.uint8)
@@ -77,7 +77,7 @@ class Plane(NamedTuple):
     def read(self, blocks: Array) -> Array:
         raw = _bytes_at(blocks, self.at, self.size).reshape(-1)
         if self.width == self.run == 1:
-            numbers = np.unpackbits(raw, bitorder="little")
+            numbers: Array = np.unpackbits(raw, bitorder="little")
         else:
             runs = np.empty((len(raw) // self.run, len(self.starts)), f"V{self.run}")
             for place, start in enumerate(self.starts):
@@ -95,7 +95,7 @@ class Plane(NamedTuple):
 class Packed:
     """Small integers, put together from planes. `bias` is subtracted, modulo 256."""
 
-    def __init__(self, *planes: Plane, bias: int = 0, dtype: Any = np.uint8) -> None:
+    def __init__(self, *planes: Plane, bias: int = 0, dtype: type[np.integer] = np.uint8) -> None:
         self.planes, self.bias, self.dtype = planes, bias, dtype
         self.length = max(plane.span.stop for plane in planes)
         self.bits = 8 * self.length
@@ -148,7 +148,8 @@ class Blocks(Format):
         def read(start: int, stop: int) -> Parts:
             blocks = rows_of(arrays["blocks"], start, stop).reshape(-1, self.size)
             found: list[Any] = [
-                None if place is None else place.read(blocks).reshape(stop - start, -1) for place in self.places
+                None if place is None else place.read(blocks).reshape(stop - start, -1)
+                for place in self.places
             ]
             return Parts(*found)
 
@@ -197,10 +198,12 @@ class Blocks(Format):
             steps, lows = rng.uniform(0.5, 1.5, blocks) / largest, rng.uniform(0.5, 1.5, blocks)
             biased = self.shared.offsets == "bias"
             if self.scale_range is None:
-                return Parts(codes, steps.astype(scale_place.dtype), -lows.astype(np.float16) if biased else None)
+                return Parts(
+                    codes, steps.astype(scale_place.dtype), -lows.astype(np.float16) if biased else None
+                )
             scales, offsets = rng.integers(*self.scale_range, (2, *groups), scale_place.dtype)
-            steps, lows = ((factors / self.scale_range[1]).astype(np.float16) for factors in (steps, lows))
-            return Parts(codes, scales, offsets if biased else None, steps, lows if biased else None)
+            step, low = ((factors / self.scale_range[1]).astype(np.float16) for factors in (steps, lows))
+            return Parts(codes, scales, offsets if biased else None, step, low if biased else None)
 
         return read
 
@@ -278,7 +281,9 @@ FORMATS = (
     _type("q4_0", 18, Layout(4, 32, zero=8), _nibbles(2), Plain(0), rounding=_round_signed),
     _type("q4_1", 20, Layout(4, 32, offsets="bias"), _nibbles(4), Plain(0), Plain(2), rounding=_round_range),
     _type("q5_0", 22, Layout(5, 32, zero=16), _five_bits(2), Plain(0), rounding=_round_signed),
-    _type("q5_1", 24, Layout(5, 32, offsets="bias"), _five_bits(4), Plain(0), Plain(2), rounding=_round_range),
+    _type(
+        "q5_1", 24, Layout(5, 32, offsets="bias"), _five_bits(4), Plain(0), Plain(2), rounding=_round_range
+    ),
     _type("q8_0", 34, Layout(8, 32, zero=128), _signed_bytes(2), Plain(0), rounding=_round_bytes),
     _type("q8_1", 36, Layout(8, 32, zero=128), _signed_bytes(4), Plain(0)),
     _type(

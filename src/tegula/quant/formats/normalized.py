@@ -29,7 +29,9 @@ _NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )
 # fmt: on
-_FP4 = tuple(float(np.float32(sign * size / 12)) for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+_FP4 = tuple(
+    float(np.float32(sign * size / 12)) for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)
+)
 
 
 def _absmax(arrays: Mapping[str, Source], blocks: Array) -> Array:
@@ -124,7 +126,10 @@ class Normalized(Format):
             begin, end = start * depth // group * group, min(size, -(-stop * depth // group) * group)
             flat = finite_rows(values, begin // depth, -(-end // depth)).reshape(-1)[begin % depth :]
             flat = flat[: end - begin]
-            blocks, tail = flat[: len(flat) // group * group].reshape(-1, group), flat[len(flat) // group * group :]
+            blocks, tail = (
+                flat[: len(flat) // group * group].reshape(-1, group),
+                flat[len(flat) // group * group :],
+            )
             absmax = np.abs(blocks).max(1)
             scaled = (blocks * (1 / np.maximum(absmax, 1e-38))[:, None]).reshape(-1)
             if len(tail):  # bitsandbytes divides here, and multiplies by the inverse above.

@@ -1,0 +1,105 @@
+"""A checkpoint as a lazy mapping from names to arrays and packed weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tegula.compiler.semantics import Array
+from tegula.errors import ArgumentError
+from tegula.quant import gguf_file, safetensors_file
+from tegula.quant.files import faulty, opened, read_json
+from tegula.quant.formats import BY_NAME
+from tegula.quant.locate import locate
+from tegula.quant.make import expand_gguf, from_gguf, pack, quantize
+from tegula.quant.schemes import Layer, find_layers, scheme_of
+from tegula.quant.stored import Stored
+from tegula.quant.weight import PackedWeight, from_arrays
+
+CONFIG_LIMIT = 16 << 20
+
+Entry: TypeAlias = Stored | gguf_file.Tensor | Layer
+
+
+class Checkpoint(Mapping[str, Array | PackedWeight]):
+    """Each look-up reads the tensor again. Nothing is kept, and no file stays open."""
+
+    def __init__(
+        self, path: Path, entries: Mapping[str, Entry], config: dict[str, Any], metadata: dict[str, Any]
+    ) -> None:
+        self.path, self.config, self.metadata = path, config, metadata
+        self._entries = entries
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Array | PackedWeight:
+        entry = self._entries[name]
+        if isinstance(entry, Stored):
+            return entry.read()
+        if isinstance(entry, gguf_file.Tensor):
+            return _read_blocks(entry)
+        return from_arrays(*entry)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """The shape that the look-up would give, from the header alone."""
+        entry = self._entries[name]
+        return entry.shape if isinstance(entry, Stored | gguf_file.Tensor) else entry[0].shape
+
+    def packed(self, name: str, format: str | None = None) -> PackedWeight:
+        """A matrix or a stack, ready for the kernels. A quantized tensor keeps its own format.
+
+        Floats are packed, or quantized to `format`, as they are read, and so are never whole in memory.
+        """
+        entry = self._entries[name]
+        values = entry if isinstance(entry, Stored) else self[name]
+        if isinstance(values, PackedWeight):
+            return values
+        return pack(values) if format is None else quantize(values, format)
+
+
+def _read_blocks(tensor: gguf_file.Tensor) -> Array | PackedWeight:
+    stored, shape, block_type = tensor
+    assert block_type
+    try:
+        if block_type.lower() not in BY_NAME:
+            return expand_gguf(stored, block_type)
+        if len(shape) in (2, 3):
+            return from_gguf(stored, block_type)
+        return from_gguf(stored.reshape(-1, stored.shape[-1]), block_type).dequantize().reshape(shape)
+    except ArgumentError as error:
+        raise faulty(stored, error) from None
+
+
+def _is_gguf(path: Path) -> bool:
+    with opened(path) as (file, _):
+        return file.read(4) == gguf_file.MAGIC or path.suffix.lower() == ".gguf"
+
+
+def load(path: str | os.PathLike[str]) -> Checkpoint:
+    """Opens a GGUF file, a safetensors file, a checkpoint folder or a hub name such as `owner/model`.
+
+    Headers are read and checked now, and tensors when they are looked up. Faults raise `CheckpointError`.
+    """
+    found = locate(path)
+    is_folder = found.is_dir()
+    if not is_folder and _is_gguf(found):
+        metadata, tensors = gguf_file.read(found)
+        entries = {name: tensor if tensor.block_type else tensor.stored for name, tensor in tensors.items()}
+        return Checkpoint(found, entries, {}, metadata)
+    config_path = (found if is_folder else found.parent) / "config.json"
+    config = read_json(config_path, CONFIG_LIMIT) if config_path.exists() else {}
+    scheme = scheme_of(config, config_path)
+    stored = safetensors_file.read_folder(found) if is_folder else safetensors_file.read_file(found)
+    return Checkpoint(found, find_layers(stored, scheme), config, {})

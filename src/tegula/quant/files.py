@@ -1,0 +1,94 @@
+"""Opens files that nobody has vouched for."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tegula.errors import CheckpointError
+from tegula.quant.stored import Stored
+
+JSON_LIMIT = 100 << 20
+"""The bound that safetensors sets on its header. The largest tokenizers take a third of it."""
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """Gives the file and its size."""
+    try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise CheckpointError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+            file.seek(0)
+            yield file, os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise CheckpointError(f"{where} is nested too deeply") from None
+    except ValueError as error:
+        raise CheckpointError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, got {type(value).__name__}")
+    return value
+
+
+def read_json(path: str | os.PathLike[str], limit: int = JSON_LIMIT) -> dict[str, Any]:
+    """The object in a JSON file of at most `limit` bytes. Any fault raises `CheckpointError`."""
+    with opened(Path(path)) as (file, size):
+        if size > limit:
+            raise CheckpointError(f"{path} is too large: it has {size} bytes, and the limit is {limit}")
+        return parse_json(file.read(size), str(path))
+
+
+def are_sizes(value: Any) -> bool:
+    """Whether this is a list that NumPy would take as a shape."""
+    return (
+        isinstance(value, list)
+        and len(value) <= 32
+        and all(type(size) is int and size >= 0 for size in value)
+        and math.prod(filter(None, value)) < 2**59
+    )
+
+
+def check_extents(tensors: Iterable[Stored], size: int) -> None:
+    """Tensors that shared bytes could make a small file fill the memory."""
+    ordered = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
+    for tensor in ordered:
+        if tensor.offset + tensor.nbytes > size:
+            raise CheckpointError(
+                f"{tensor.path} is truncated or damaged: tensor {tensor.name!r} ends at byte "
+                f"{tensor.offset + tensor.nbytes}, but the file has {size}"
+            )
+    for before, after in itertools.pairwise(tensor for tensor in ordered if tensor.nbytes):
+        if before.offset + before.nbytes > after.offset:
+            raise CheckpointError(f"{after.path}: tensors {before.name!r} and {after.name!r} overlap")
+
+
+def faulty(tensor: Stored, problem: object) -> CheckpointError:
+    return CheckpointError(f"{tensor.path}: tensor {tensor.name!r}: {problem}")
+
+
+def siblings(shard: Path) -> list[Path]:
+    """All the files of a set that is named like `model-00001-of-00003`, in order."""
+    if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", shard.name)):
+        return [shard]
+    stem, count, suffix = match.groups()
+    found = [shard.with_name(f"{stem}-{place + 1:05}-of-{count}{suffix}") for place in range(int(count))]
+    if missing := next((file for file in found if not file.exists()), None):
+        raise CheckpointError(f"the shard {missing} is missing")
+    return found or [shard]
