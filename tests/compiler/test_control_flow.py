@@ -56,6 +56,7 @@ PROGRAMS = {
     "comprehension": "return sum([a * i + j for i in range(3) for j in (b, 1) if i != 1])",
     "iteration helpers": "return sum(i * n for i, n in enumerate(reversed(range(3)))) + max(a, b, 1)",
     "dictionary from a branch": "d = {'x': a} if b else {'x': 3}\nreturn d['x']",
+    "to integers": "return math.ceil(a / 2) * 100 + math.floor(b / 2) * 10 + int(b / 2) + int(a > 0)",
     "floor division of constants": "return -1 // 2 * 10 + -7 % 3",
     "floor division at run time": "return a // (b * b - 2) * 100 + (a - 5) % (b * b - 2)",
 }

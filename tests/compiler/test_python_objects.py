@@ -39,6 +39,14 @@ class Interval:
         return self.high if side else self.low
 
 
+@dataclasses.dataclass(frozen=True)
+class Metres:
+    count: object
+
+    def __str__(self):
+        return f"{self.count} m"
+
+
 class Pair(NamedTuple):
     first: object
     second: object
@@ -66,7 +74,10 @@ class Announce:
 
 
 NAMES = {
-    **{item.__name__: item for item in (Interval, Pair, Step, bracket, Announce, dataclasses, functools)},
+    **{
+        item.__name__: item
+        for item in (Interval, Metres, Pair, Step, bracket, Announce, dataclasses, functools)
+    },
     "THIRD": 1 / np.sqrt(9),
 }
 # `n` is 3, and is known only at run time.
@@ -81,6 +92,7 @@ PRINTED = {
         "s = Interval(0)\nfor i in range(n):\n  s = dataclasses.replace(s, high=s.high + i)\nprint(s.high)",
         "3",
     ),
+    "dataclass text": ("print(Metres(n), f'{Metres(n)}', (Metres(n),))", "3 m 3 m (Metres(count=3),)"),
     "named tuple": ("p = Pair(1, 2)\nif n:\n  p = p._replace(second=n)\nprint(p.first, p.second)", "1 3"),
     "enum": ("print(Step.DOUBLE.value * n, Step(-1).name, Step.NEGATE is Step['NEGATE'])", "6 NEGATE True"),
     "partial": ("print(functools.partial(ct.sub, 10)(n))", "7"),

@@ -34,6 +34,8 @@ SAME = {
         "t.sum(2).astype(ct.float8_e5m2.numpy)"
     ),
     "t // 2 * 10 + t % -3": "t // 2 * 10 + t % -3",
+    "ct.uint8(3) << t.astype(ct.int32) * 128 + 1": "(t == 0) * 6",
+    "ct.gather(x, (0, 0, ct.arange(2, dtype=ct.int32)), mask=1)": "t[0, 0, :2]",
     "t.astype(ct.int32) ** 3": "t**3",
     "(t * 90).astype(ct.int32).astype(ct.int8, saturate=True)": "np.clip(t * 90, -128, 127)",
     "ct.pack_to_bytes(t)": "t.ravel().view(np.uint8)",

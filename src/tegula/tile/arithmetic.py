@@ -218,16 +218,10 @@ def maximum(x: Operand, y: Operand, /, *, flush_to_zero: bool = False, propagate
 
 
 def _wrapping(kind: str, x: Any, y: Any) -> Any:
-    if not (isinstance(x, Tile) or isinstance(y, Tile)):
-        found = {dtypes.as_dtype(operand.dtype) for operand in (x, y) if not is_loose(operand)}
-    else:
-        found = {value_of(operand).dtype for operand in (x, y) if not is_loose(operand)}
-    if (
-        len(found) != 1
-        or not (dtype := found.pop()).is_integer
-        or isinstance(x, float)
-        or isinstance(y, float)
-    ):
+    found = {
+        dtypes.as_dtype(getattr(side, "dtype", type(side))) for side in (x, y) if not isinstance(side, int)
+    }
+    if len(found) != 1 or not (dtype := found.pop()).is_integer:
         raise TileTypeError(
             f"wrapping arithmetic needs one integer dtype, got {describe(x)} and {describe(y)}"
         )
@@ -290,13 +284,25 @@ def bitwise_xor(x: Operand, y: Operand, /) -> Any:
     return _binary("xor", x, y)
 
 
+def _shift(kind: str, x: Operand, count: Operand) -> Any:
+    """A count's sign says nothing about the result, so unsigned tiles take signed counts."""
+    if (
+        isinstance(x, Tile)
+        and isinstance(count, Tile)
+        and (x.dtype.kind, count.dtype.kind) == ("uint", "int")
+    ):
+        width = x.dtype.bitwidth
+        count = where(count < 0, width, minimum(count, width)).astype(x.dtype)
+    return _binary(kind, x, count)
+
+
 def bitwise_lshift(x: Operand, y: Operand, /) -> Any:
     """`x << y`. A count that is negative or past the width shifts every bit out.
 
     >>> ct.bitwise_lshift(1, ct.astile((0, 4, 32), dtype=ct.int32))
     [1, 16, 0]
     """
-    return _binary("shl", x, y)
+    return _shift("shl", x, y)
 
 
 def bitwise_rshift(x: Operand, y: Operand, /) -> Any:
@@ -305,7 +311,7 @@ def bitwise_rshift(x: Operand, y: Operand, /) -> Any:
     >>> ct.bitwise_rshift(ct.astile((-8, 8), dtype=ct.int32), 2)
     [-2, 2]
     """
-    return _binary("shr", x, y)
+    return _shift("shr", x, y)
 
 
 def bitwise_not(x: Operand, /) -> Any:

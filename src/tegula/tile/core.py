@@ -211,6 +211,8 @@ def operands_in(dtype: DType, *operands: Any) -> list[Value]:
 
 def fitted(operand: Any, dtype: DType, role: str) -> Value:
     """Converts without being asked, which is allowed only where promotion would."""
+    if dtype is dtypes.bool_ and type(operand) is int and operand in (0, 1):
+        operand = bool(operand)
     own = None if is_loose(operand) else value_of(operand).dtype
     try:
         fits = (dtypes.promote(own, dtype) if own else dtypes.promote_with_number(dtype, operand)) is dtype

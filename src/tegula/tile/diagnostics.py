@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+import tegula.tile as language
 from tegula.compiler import dtypes, ir
 from tegula.compiler.builder import current
 from tegula.compiler.errors import KernelAssertionError, TileTypeError, TileValueError
-from tegula.compiler.frontend import values
+from tegula.compiler.frontend import callables, values
 from tegula.compiler.frontend.values import Field, Text
 from tegula.compiler.passes.division import all_true
 from tegula.compiler.semantics import Array
@@ -44,6 +45,10 @@ def _emit(pieces: list[Piece]) -> None:
     current().append("print", [piece[0] for piece in pieces if not isinstance(piece, str)], site=write)
 
 
+def _has_own_text(item: Any, quoted: bool) -> bool:
+    return any(callables.overloads(language.kernels.LANGUAGE, repr if quoted else str, [item]))
+
+
 def _labelled_parts(item: Any) -> list[tuple[str, Any]]:
     if isinstance(item, tuple):
         return [("", part) for part in item]
@@ -56,6 +61,8 @@ def _pieces(item: Any, spec: str = "", *, quoted: bool = False) -> Iterator[Piec
             yield from _pieces(part.value, part.spec) if isinstance(part, Field) else [part]
     elif isinstance(item, Tile):
         yield item.value, lambda number: format(number, spec or ("f" if item.dtype.is_float else "d"))
+    elif _has_own_text(item, quoted):
+        yield from _pieces(language.kernels.call(repr if quoted else str, item))
     elif isinstance(item, tuple) or (
         values.is_record(item) and not type(item).__module__.startswith("tegula.")
     ):

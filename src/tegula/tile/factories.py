@@ -56,11 +56,8 @@ def full(shape: Shape, fill_value: Operand, dtype: Any) -> Tile:
     >>> ct.full((2, 3), 7, ct.int8)
     [[7, 7, 7], [7, 7, 7]]
     """
-    return Tile(
-        current().broadcast(
-            _scalar(fill_value, dtypes.as_dtype(dtype), "the fill value"), static_shape(shape)
-        )
-    )
+    element = _scalar(fill_value, dtypes.as_dtype(dtype), "the fill value")
+    return Tile(current().broadcast(element, static_shape(shape)))
 
 
 def zeros(shape: Shape, dtype: Any) -> Tile:
@@ -90,11 +87,8 @@ def arange(size: int, /, *, dtype: Any, start: Operand = 0, step: Operand = 1) -
     result = dtypes.as_dtype(dtype)
     working = dtypes.float32 if result.is_narrow_float else dtypes.int32 if result is dtypes.bool_ else result
     places = Tile(current().iota(static_shape((size,)), 0, working))
-    return Tile(
-        converted(
-            places * Tile(_scalar(step, working, "step")) + Tile(_scalar(start, working, "start")), result
-        )
-    )
+    first, stride = Tile(_scalar(start, working, "start")), Tile(_scalar(step, working, "step"))
+    return Tile(converted(places * stride + first, result))
 
 
 def astile(value: Any, /, *, dtype: Any) -> Tile:

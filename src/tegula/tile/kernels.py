@@ -28,12 +28,12 @@ from tegula.tile.core import Tile
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEYWORDS = ("static_eval", "static_assert", "static_iter", "static_exception")
-_LANGUAGE = Language(
+LANGUAGE = Language(
     "tegula.tile", Tile, python.REPLACEMENTS, {getattr(compile_time, name): name for name in _KEYWORDS}
 )
 _GPU_HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 
-call = functools.partial(statements.call, _LANGUAGE)
+call = functools.partial(statements.call, LANGUAGE)
 
 
 class Kernel(Launcher):
@@ -97,7 +97,7 @@ class Kernel(Launcher):
             symbols = parameters.declare(list(self._parameters), signature)
             try:
                 returned = statements.inline(
-                    _LANGUAGE, self._function, dict(zip(self._parameters, symbols, strict=True))
+                    LANGUAGE, self._function, dict(zip(self._parameters, symbols, strict=True))
                 )
             except RecursionError:
                 raise TileRecursionError(f"the code of `{self.name}` nests too deeply") from None

@@ -116,13 +116,5 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
             y.astype(dtypes.float32) * _repeated(scales[1], -2, depth),
             acc,
         )
-    return Tile(
-        _multiply(
-            "mma_scaled",
-            left,
-            right,
-            start,
-            _repeated(scales[0], -1, groups).value,
-            _repeated(scales[1], -2, groups).value,
-        )
-    )
+    across, down = _repeated(scales[0], -1, groups), _repeated(scales[1], -2, groups)
+    return Tile(_multiply("mma_scaled", left, right, start, across.value, down.value))

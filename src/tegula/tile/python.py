@@ -65,6 +65,10 @@ def _join(separator: str, parts: Iterable[Any]) -> Any:
     return functools.reduce(lambda text, part: text + separator + part, tuple(parts) or ("",))
 
 
+def _whole(rounded: Callable[[Tile], Tile]) -> Callable[[Tile], Tile]:
+    return lambda tile: tile if tile.dtype.is_integer else rounded(tile).astype(dtypes.int32)
+
+
 def _conversion(dtype: dtypes.DType) -> Callable[[Any], Tile]:
     return lambda value: conversions.astype(value, dtype)
 
@@ -83,7 +87,9 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     any: lambda items: functools.reduce(operator.or_, map(_boolean, items), False),
     min: _on_tiles(min, _folding(arithmetic.minimum)),
     max: _on_tiles(max, _folding(arithmetic.maximum)),
-    int: _on_tiles(int, lambda tile: tile if tile.dtype.is_integer else tile.astype(dtypes.int32)),
+    int: _on_tiles(int, _whole(operator.pos)),
+    math.floor: _on_tiles(math.floor, _whole(mathematics.floor)),
+    math.ceil: _on_tiles(math.ceil, _whole(mathematics.ceil)),
     float: _on_tiles(float, lambda tile: tile if tile.dtype.is_float else tile.astype(dtypes.float32)),
     **{
         getattr(math, name): _on_tiles(getattr(math, name), getattr(mathematics, name))

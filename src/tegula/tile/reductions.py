@@ -136,9 +136,8 @@ def sum(
     [[6], [22]]
     """
     wide, dtype = _widened(x)
-    return _over_axes(
-        wide, axis, keepdims, _accumulating("add", dtype, rounding_mode, flush_to_zero), 0
-    ).astype(dtype)
+    combine = _accumulating("add", dtype, rounding_mode, flush_to_zero)
+    return _over_axes(wide, axis, keepdims, combine, 0).astype(dtype)
 
 
 def prod(
@@ -156,9 +155,8 @@ def prod(
     24
     """
     wide, dtype = _widened(x)
-    return _over_axes(
-        wide, axis, keepdims, _accumulating("mul", dtype, rounding_mode, flush_to_zero), 1
-    ).astype(dtype)
+    combine = _accumulating("mul", dtype, rounding_mode, flush_to_zero)
+    return _over_axes(wide, axis, keepdims, combine, 1).astype(dtype)
 
 
 def cumsum(
@@ -176,12 +174,8 @@ def cumsum(
     [6, 6, 5, 3]
     """
     wide, dtype = _widened(x)
-    return Tile(
-        converted(
-            scan(wide, axis, _accumulating("add", dtype, rounding_mode, flush_to_zero), 0, reverse=reverse),
-            dtype,
-        )
-    )
+    combine = _accumulating("add", dtype, rounding_mode, flush_to_zero)
+    return Tile(converted(scan(wide, axis, combine, 0, reverse=reverse), dtype))
 
 
 def cumprod(
@@ -199,12 +193,8 @@ def cumprod(
     [1, 2, 6, 24]
     """
     wide, dtype = _widened(x)
-    return Tile(
-        converted(
-            scan(wide, axis, _accumulating("mul", dtype, rounding_mode, flush_to_zero), 1, reverse=reverse),
-            dtype,
-        )
-    )
+    combine = _accumulating("mul", dtype, rounding_mode, flush_to_zero)
+    return Tile(converted(scan(wide, axis, combine, 1, reverse=reverse), dtype))
 
 
 def _worst(dtype: dtypes.DType, beats: Callable[..., Any]) -> float | int:

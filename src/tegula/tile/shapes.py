@@ -103,10 +103,8 @@ def cat(tiles: Sequence[Tile], /, axis: int) -> Tile:
     parts = [value_of(tile) for tile in tiles]
     shape = parts[0].shape
     place = static_axis(axis, len(shape))
-    if (
-        len({(part.dtype, len(part.shape), part.shape[:place], part.shape[place + 1 :]) for part in parts})
-        != 1
-    ):
+    kinds = {(part.dtype, len(part.shape), part.shape[:place], part.shape[place + 1 :]) for part in parts}
+    if len(kinds) != 1:
         raise TileTypeError(f"cat needs one dtype, and shapes that differ only on axis {place}; got {tiles}")
     joined = (*shape[:place], sum(part.shape[place] for part in parts), *shape[place + 1 :])
     return Tile(current().pure("cat", parts, Type(parts[0].dtype, joined), axis=place))

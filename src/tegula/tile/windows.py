@@ -106,11 +106,8 @@ def _for_shape(window: ir.Window, shape: ir.Shape) -> ir.Window:
 def load(window: ir.Window, shape: ir.Shape, padding_mode: PaddingMode) -> Tile:
     dtype = window.memory.dtype
     padding = semantics.literal(padding_for(padding_mode, dtype), dtype)
-    return Tile(
-        current()
-        .append("load", _for_shape(window, shape).operands, [Type(dtype, shape)], padding=padding)
-        .result
-    )
+    op = current().append("load", _for_shape(window, shape).operands, [Type(dtype, shape)], padding=padding)
+    return Tile(op.result)
 
 
 def store(window: ir.Window, tile: Operand, shape: ir.Shape) -> None:
