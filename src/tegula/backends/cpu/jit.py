@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _library_numbers = itertools.count()
+_LIBRARIES_PER_ENGINE = 32
 
 
 @functools.cache
@@ -41,17 +43,24 @@ def _optimizer(target: Target) -> Any:
     return options
 
 
+def _run_passes(module: Any, target: Target) -> None:
+    with llvm.create_pass_builder(_machine(target), _optimizer(target)) as builder:
+        passes = builder.getModulePassManager()
+        try:
+            passes.run(module, builder)
+        finally:
+            # llvmlite's `close` finds its base class's empty `_dispose` first, and would leak the passes.
+            llvm.newpassmanagers.NewPassManager._dispose(passes)
+            passes.detach()
+
+
 def _optimized(text: str, target: Target, context: Any) -> Any:
     machine = _machine(target)
     try:
         module = llvm.parse_assembly(text, context)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        with (
-            llvm.create_pass_builder(machine, _optimizer(target)) as builder,
-            builder.getModulePassManager() as passes,
-        ):
-            passes.run(module, builder)
+        _run_passes(module, target)
         # The code generator ends the process if a faulty pass hands it invalid IR.
         module.verify()
     except RuntimeError as error:
@@ -70,8 +79,9 @@ def assembly(text: str, target: Target) -> str:
         return str(_machine(target).emit_assembly(module))
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine keeps some 7 KB of every library that it ever held, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(suppress_errors=True)
@@ -88,13 +98,18 @@ class Library:
             builder.export_symbol(name)
         with _lock:
             try:
-                self._tracker = builder.link(_engine(), f"tegula{next(_library_numbers)}")
+                number = next(_library_numbers)
+                engine = _engine(number // _LIBRARIES_PER_ENGINE)
+                self._tracker = builder.link(engine, f"tegula{number}")
             except RuntimeError as error:
                 raise TileCompilerExecutionError(f"the compiled code could not be loaded: {error}") from error
+        # The finalizer holds the engine, which the cycle collector might otherwise close before its library.
+        self._unload = weakref.finalize(self, lambda tracker, _: tracker.close(), self._tracker, engine)
+        self._unload.atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
 
     def keep_forever(self) -> None:
         """For code that threads may still be running when the interpreter exits."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._tracker, _engine())))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._unload.peek())))
