@@ -73,7 +73,8 @@ def interleave(matrix: Array) -> Array:
 
 
 def deinterleave(panels: Array) -> Array:
-    return panels.reshape(len(panels), -1, PANEL).swapaxes(1, 2).reshape(len(panels) * PANEL, -1)
+    rows = np.ascontiguousarray(panels.reshape(len(panels), -1, PANEL).swapaxes(1, 2))
+    return rows.reshape(len(panels) * PANEL, -1)
 
 
 def _pack_plane(quads: Array, bits: int) -> Array:

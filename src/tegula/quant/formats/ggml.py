@@ -36,7 +36,7 @@ class Plain(NamedTuple):
     """`length` numbers from byte `at` on."""
 
     at: int
-    dtype: Any = np.float16
+    dtype: type[np.generic] = np.float16
     length: int = 1
 
     @property
@@ -44,7 +44,7 @@ class Plain(NamedTuple):
         return int(np.dtype(self.dtype).itemsize * 8 * self.length)
 
     def read(self, blocks: Array) -> Array:
-        return _bytes_at(blocks, self.at, self.bits // 8).view(np.dtype(self.dtype))
+        return _bytes_at(blocks, self.at, self.bits // 8).view(self.dtype)
 
     def write(self, blocks: Array, numbers: Array) -> None:
         blocks[:, self.at : self.at + self.bits // 8] = numbers.view(np.uint8)
