@@ -77,6 +77,22 @@ def guarded(size, at_end):
     return memory[first : first + size]
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+def test_edge_tiles_and_stray_indices_stay_between_the_guard_pages(at_end, backend):
+    body = """
+        corner = (ct.bid(0), ct.bid(1))
+        turned = ct.load(x, corner[::-1], (16, 4), order="F")
+        ct.store(y, corner[::-1], turned + ct.load(x, corner, (4, 16)).transpose())
+        rows = ct.arange(64, dtype=ct.int32, start=-30)
+        ct.atomic_add(totals, rows, ct.sum(ct.load_advanced_indexing(x, (rows, ct.Slice(-3, 32))), 1))
+    """
+    x, y, totals = (guarded(size, at_end) for size in (7 * 19, 7 * 19, 7))
+    x, y = x.reshape(7, 19), y.reshape(19, 7)[::-1]
+    x[:] = np.arange(x.size).reshape(x.shape)
+    run(kernel_from("x, y, totals", body), x, y, totals, grid=(2, 2))
+    assert (y.tolist(), totals.tolist()) == ((2 * x.T).tolist(), (4 * x.sum(1)).tolist())
+
+
 def random_body(choose):
     def index(names, depth=2):
         if not depth or choose.random() < 0.3:

@@ -2,8 +2,9 @@ import inspect
 import re
 from pathlib import Path
 
-import tegula.tile as ct
 from tile.sources import execute
+
+import tegula.tile as ct
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -8,9 +8,11 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from tegula.compiler.errors import TileTypeError, TileValueError
+from tegula.compiler.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 
 Number = bool | int | float
+
+_UNAVAILABLE = np.dtype("V1")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,22 +82,25 @@ tfloat32 = DType("tfloat32", 32, "float", np.dtype(np.float32), restricted=True)
 float8_e4m3fn = DType("float8_e4m3fn", 8, "float", np.dtype(ml_dtypes.float8_e4m3fn), restricted=True)
 float8_e5m2 = DType("float8_e5m2", 8, "float", np.dtype(ml_dtypes.float8_e5m2), restricted=True)
 float8_e8m0fnu = DType("float8_e8m0fnu", 8, "float", np.dtype(ml_dtypes.float8_e8m0fnu), restricted=True)
-float8_e5m3fnu = DType("float8_e5m3fnu", 8, "float", np.dtype(ml_dtypes.float8_e5m3fnu), restricted=True)
+# Only ml_dtypes 0.7 has this one, and that release takes a second to import, so it is not required.
+_E5M3 = np.dtype(getattr(ml_dtypes, "float8_e5m3fnu", _UNAVAILABLE))
+float8_e5m3fnu = DType("float8_e5m3fnu", 8, "float", _E5M3, restricted=True)
 float4_e2m1fn = DType("float4_e2m1fn", 4, "float", np.dtype(ml_dtypes.float4_e2m1fn), restricted=True)
 
 ALL = tuple(value for value in dict(globals()).values() if isinstance(value, DType))
-BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not tfloat32}
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not tfloat32 and dtype.numpy is not _UNAVAILABLE}
 _BY_NAME = {dtype.name: dtype for dtype in ALL} | {"bool": bool_}
 _RANK = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 
 
 def as_dtype(dtype: Any) -> DType:
     """Accepts ours, NumPy's, torch's, or a name."""
-    if isinstance(dtype, DType):
-        return dtype
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
-    if isinstance(dtype, np.dtype):
+    found: DType | None
+    if isinstance(dtype, DType):
+        found = dtype
+    elif isinstance(dtype, np.dtype):
         found = BY_NUMPY.get(dtype)
     elif isinstance(dtype, type):
         found = {bool: bool_, int: int32, float: float32}.get(dtype)
@@ -103,6 +108,8 @@ def as_dtype(dtype: Any) -> DType:
         found = _BY_NAME.get(str(dtype).removeprefix("torch."))
     if found is None:
         raise TileTypeError(f"expected a numeric dtype such as ct.float32, got {dtype!r}")
+    if found.numpy is _UNAVAILABLE:
+        raise TileUnsupportedFeatureError(f"{found} needs ml_dtypes 0.7 or later")
     return found
 
 

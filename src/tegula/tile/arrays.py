@@ -132,7 +132,16 @@ def as_array(array: Any) -> Array:
 
 @dataclass(frozen=True)
 class TiledView:
-    """An array with a fixed tile shape; see `Array.tiled_view`."""
+    """An array with a fixed tile shape; see `Array.tiled_view`.
+
+    `atomic_store_add`, `_max`, `_min`, `_and`, `_or` and `_xor` update a tile, each element atomically.
+
+    >>> view = vector.tiled_view(3)
+    >>> view.store(0, 7)
+    >>> view.atomic_store_add(0, view.load(2))
+    >>> view.num_tiles(0), view.load(0)
+    (3, [13, 14, 7])
+    """
 
     array: Array
     tile_shape: ir.Shape = field(metadata=STATIC)

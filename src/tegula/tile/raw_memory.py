@@ -38,7 +38,15 @@ def _atomic(kind: str) -> Callable[..., Tile]:
 
 @dataclass(frozen=True)
 class RawArrayMemory:
-    """See `Array.get_raw_memory`. An unmasked offset that is no element of the array is an error."""
+    """See `Array.get_raw_memory`. An unmasked offset that is no element of the array is an error.
+
+    Each `ct.atomic_<name>` has a counterpart here, `atomic_<name>_offset`.
+
+    >>> raw = matrix.get_raw_memory()
+    >>> raw.store_offset(5, 40)
+    >>> raw.atomic_add_offset(5, 2), raw.load_offset(5), raw.load_offset(99, mask=False, padding_value=-1)
+    (40, 42, -1)
+    """
 
     _array: Array
 
