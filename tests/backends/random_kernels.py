@@ -90,7 +90,7 @@ class Program:
         if self.tiles and self.chance(0.5) and (shape := self.pick(self.tiles).shape):
             return shape
         sizes = []
-        for _ in range(self.pick((1, 2, 2, 2, 3))):
+        for _ in range(self.pick((1, 2, 2, 2, 2, 3, 4))):
             sizes.append(self.size(sizes))
         return tuple(self.random.sample(sizes, len(sizes)))
 
@@ -139,11 +139,13 @@ class Program:
         if not shape:
             return self.pick((self.reduce, self.element))(shape, dtype, depth - 1)
         if depth <= 0 or math.prod(shape) > LARGEST_TILE:
-            return self.pick((*[self.load] * 6, self.gather, self.count))(shape, dtype, 0)
+            return self.pick((*[self.load] * 6, self.gather, self.count, self.constant))(shape, dtype, 0)
         makers = [self.load, self.cast, self.where, self.broadcast, self.permute, self.reshape, self.extract]
         makers += [self.insert, self.cat, self.gather, self.lookup, self.repack, *[self.arithmetic] * 4]
         makers += [self.reduce, self.reduce, self.scan] * (dtype != "bool_")
         makers += [self.mma] * 6 * (len(shape) in (2, 3) and dtype in ("float32", "float64", "int32"))
+        makers += [self.mma_scaled] * 3 * (len(shape) in (2, 3) and dtype == "float32")
+        makers += [self.bit_fields] * 3 * (dtype.startswith("u") and bool({2, 4, 8} & set(shape)))
         return self.pick(makers)(shape, dtype, depth - 1)
 
     def small(self, shape, dtype, depth):
@@ -161,6 +163,11 @@ class Program:
     def count(self, shape, dtype, depth):
         text = f"(ct.arange({math.prod(shape)}, dtype=ct.int32) % 7).reshape({shape}).astype(ct.{dtype})"
         return self.define(text, shape, dtype, True)
+
+    def constant(self, shape, dtype, depth):
+        numbers = tuple(self.random.choices((0, 1) if dtype == "bool_" else range(8), k=min(shape[-1], 70)))
+        row = f"ct.astile({numbers}, dtype=ct.{dtype})" if len(numbers) == shape[-1] else f"ct.{dtype}(one)"
+        return self.define(f"ct.broadcast_to({row}, {shape})", shape, dtype, True)
 
     def gather(self, shape, dtype, depth):
         is_indirect = depth > 0 and self.chance(0.5)
@@ -270,6 +277,12 @@ class Program:
         text = f"ct.unpack_from_bytes(ct.pack_to_bytes({tile}), ct.{dtype}).reshape({shape})"
         return self.define(text, shape, dtype)
 
+    def bit_fields(self, shape, dtype, depth):
+        axis = self.pick([axis for axis, size in enumerate(shape) if size in (2, 4, 8)])
+        words = self.tile(shape[:axis] + shape[axis + 1 :], dtype, depth)
+        bits = getattr(ct, dtype).bitwidth // shape[axis]
+        return self.define(f"ct.bit_fields({words}, {bits}, {axis})", shape, dtype)
+
     def reduce(self, shape, dtype, depth):
         axis = self.random.randint(0, len(shape))
         name = self.pick(("sum", "sum", "max", "min", "argmax", "argmin"))
@@ -300,6 +313,17 @@ class Program:
         x = self.small((*batch, rows, inner), kinds[0], self.pick((0, depth)))
         y = self.small((*batch, inner, columns), kinds[1], self.pick((0, depth)))
         return self.define(f"ct.mma({x}, {y}, {self.small(shape, dtype, depth)})", shape, dtype)
+
+    def mma_scaled(self, shape, dtype, depth):
+        *batch, rows, columns = shape
+        groups, group = self.pick((1, 2, 3)), self.pick((4, 8, 12, 32))
+        left, right = self.random.choices(("int8", "uint8", "int16"), k=2)
+        x = self.tile((*batch, rows, groups * group), left, depth // 2)
+        y = self.tile((*batch, groups * group, columns), right, depth)
+        x_scale = self.small((*batch, rows, groups), dtype, depth // 2)
+        y_scale = self.small((*batch, groups, columns), self.pick((dtype, "float16")), depth // 2)
+        acc = self.small(shape, dtype, depth)
+        return self.define(f"ct.mma_scaled({x} % 64, {x_scale}, {y} & 15, {y_scale}, {acc})", shape, dtype)
 
     def any_tile(self, dtypes=DTYPES):
         return self.tile(self.shape(), self.pick(dtypes), self.random.randint(1, 3))

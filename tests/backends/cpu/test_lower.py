@@ -162,6 +162,45 @@ def test_atomics_lose_no_update_between_threads(dtype):
     assert totals.tolist() == [640_000] * 2
 
 
+@ct.kernel
+def count_under_a_lock(lock, total):
+    while ct.atomic_cas(lock, 0, 0, 1) != 0:
+        pass
+    ct.store(total, (0,), ct.load(total, (0,), (64,)) + 1)
+    ct.atomic_xchg(lock, 0, 0)
+
+
+def test_accesses_stay_between_an_acquire_and_a_release():
+    total = np.zeros(64, np.int32)
+    launch_on("cpu", count_under_a_lock, (np.zeros(1, np.int32), total), (20_000,))
+    assert total.tolist() == [20_000] * 64
+
+
+@ct.kernel
+def shift(out, x):
+    ct.prefetch(x, (0,), (4096,))
+    ct.store(out, (0,), ct.load(x, (0,), (100,)) * 2)
+
+
+def test_overlapping_arguments_are_read_before_they_are_written():
+    line = guarded(np.arange(101, dtype=np.int32))
+    launch_on("cpu", shift, (line[1:], line[:-1]))
+    assert line.tolist() == [0, *range(0, 200, 2)]
+
+
+@ct.kernel
+def copy_between_members(arrays):
+    old = ct.load(arrays[0], (0,), (50,))
+    for place in range(len(arrays)):
+        ct.store(arrays[place], (0,), old + 1)
+
+
+def test_a_write_through_a_list_does_not_change_an_earlier_load():
+    arrays = [guarded(np.zeros(size, np.int32)) for size in (50, 7, 33)]
+    launch_on("cpu", copy_between_members, (arrays,))
+    assert np.concatenate(arrays).tolist() == [1] * 90
+
+
 def square(dtype):
     return np.zeros((64, 64), dtype)
 

@@ -96,7 +96,7 @@ class _Multiplication:
             for total, each in zip(totals, sums, strict=True):
                 total.set(total.get() + each)
 
-        self.tiles.loops.nest([Span(self.group, _LONGEST_UNROLLED_GROUP // 2)], add_part)
+        self.tiles.loops.nest([Span(self.group, _UNSCALED_GROUP)], add_part)
         return [total.get() for total in totals]
 
     def _sums(self, rows: list[Index], y: Quads, start: Index, depth: int, count: int) -> list[Val]:
