@@ -10,6 +10,7 @@ from tegula.errors import TegulaError, TegulaWarning
 
 if TYPE_CHECKING:
     from tegula import cache, dispatch, llm, ops, quant, tile
+    from tegula.dispatch.profiling import profile
     from tegula.runtime.arrays import Spec
     from tegula.runtime.graph import capture
     from tegula.runtime.stream import Stream
@@ -27,6 +28,7 @@ __all__ = [
     "get_num_threads",
     "llm",
     "ops",
+    "profile",
     "quant",
     "set_num_threads",
     "tile",
@@ -37,6 +39,7 @@ _HOMES = {
     "Stream": "runtime.stream",
     "capture": "runtime.graph",
     "get_num_threads": "runtime.threads",
+    "profile": "dispatch.profiling",
     "set_num_threads": "runtime.threads",
 }
 

@@ -40,6 +40,7 @@ from tegula.compiler.errors import (
     TileUnsupportedFeatureError,
     TileValueError,
 )
+from tegula.tile import tune
 from tegula.tile.annotations import (
     ArrayAnnotation,
     Constant,
@@ -298,6 +299,7 @@ __all__ = [
     "tfloat32",
     "transpose",
     "truediv",
+    "tune",
     "uint8",
     "uint16",
     "uint32",

@@ -1,0 +1,75 @@
+"""Picks a kernel by capability, cost and verified precision, and says why."""
+
+from tegula.dispatch.api import (
+    Selected,
+    define,
+    explain,
+    kernels,
+    ops,
+    register,
+    register_oracle,
+    select,
+    tune,
+    unregister,
+    warmup,
+)
+from tegula.dispatch.calls import Call, Code, InvalidCall, NoKernelError, Problem, UnknownNameError
+from tegula.dispatch.costs import Cost
+from tegula.dispatch.op import Op
+from tegula.dispatch.overrides import clear_overrides, load_overrides
+from tegula.dispatch.platforms import Platform, Requirement, Roofline, this_platform
+from tegula.dispatch.policies import Policy, current_policy, override, policy
+from tegula.dispatch.precision import Precision
+from tegula.dispatch.profiling import Profile, profile
+from tegula.dispatch.receipts import Candidate, Receipt
+from tegula.dispatch.records import clear_tuning, export_tuning, import_tuning
+from tegula.dispatch.registry import Band, Kernel, MultipleOf, plugins
+from tegula.dispatch.samples import Sampler
+from tegula.dispatch.verification import Verdict, verify
+
+__all__ = [
+    "Band",
+    "Call",
+    "Candidate",
+    "Code",
+    "Cost",
+    "InvalidCall",
+    "Kernel",
+    "MultipleOf",
+    "NoKernelError",
+    "Op",
+    "Platform",
+    "Policy",
+    "Precision",
+    "Problem",
+    "Profile",
+    "Receipt",
+    "Requirement",
+    "Roofline",
+    "Sampler",
+    "Selected",
+    "UnknownNameError",
+    "Verdict",
+    "clear_overrides",
+    "clear_tuning",
+    "current_policy",
+    "define",
+    "explain",
+    "export_tuning",
+    "import_tuning",
+    "kernels",
+    "load_overrides",
+    "ops",
+    "override",
+    "plugins",
+    "policy",
+    "profile",
+    "register",
+    "register_oracle",
+    "select",
+    "this_platform",
+    "tune",
+    "unregister",
+    "verify",
+    "warmup",
+]

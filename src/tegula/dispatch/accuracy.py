@@ -1,0 +1,66 @@
+"""Measures how far a result is from the float64 reference, in the terms of `Precision`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tegula.compiler import dtypes
+from tegula.compiler.semantics import Array
+from tegula.dispatch.precision import BOUNDS
+from tegula.dispatch.registry import Definition
+from tegula.dispatch.running import as_outputs
+
+# For a kernel that claims nothing, a result is still wrong past this.
+_GROSS_ERROR = 0.05
+
+
+def expected_of(definition: Definition, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
+    with np.errstate(all="ignore"):
+        return tuple(np.asarray(part, np.float64) for part in as_outputs(definition.reference(**arguments)))
+
+
+def errors(results: Sequence[Array], expected: Sequence[Array]) -> dict[str, float]:
+    found = [_errors(result, truth) for result, truth in zip(results, expected, strict=True) if result.size]
+    return {name: max((each[name] for each in found), default=0.0) for name in BOUNDS}
+
+
+def _errors(result: Array, truth: Array) -> dict[str, float]:
+    with np.errstate(all="ignore"):
+        got, rounded = result.astype(np.float64), truth.astype(result.dtype).astype(np.float64)
+        special = ~np.isfinite(rounded)
+        if (
+            not np.array_equal(got[special], rounded[special], equal_nan=True)
+            or not np.isfinite(got[~special]).all()
+        ):
+            return dict.fromkeys(BOUNDS, float("inf"))
+    got, truth = got[~special], truth[~special]
+    place = _last_place(truth, result.dtype)
+    distance = np.abs(got - truth)
+    # Rounding to the output's dtype accounts for up to half a place, and is not the kernel's doing.
+    beyond = np.maximum(distance - place / 2, 0.0)
+    size = np.linalg.norm(truth)
+    return {
+        "max_relative": float(np.linalg.norm(beyond) / size if size else np.inf if beyond.any() else 0.0),
+        "max_ulp": float((distance / place).max(initial=0.0)),
+        "max_absolute": float(beyond.max(initial=0.0)),
+    }
+
+
+def _last_place(truth: Array, dtype: np.dtype[Any]) -> Array:
+    if not dtypes.as_dtype(dtype).is_float:
+        return np.ones_like(truth)
+    limits = ml_dtypes.finfo(dtype)
+    exponents = np.frexp(np.maximum(np.abs(truth), float(limits.smallest_normal)))[1]
+    return np.asarray(np.ldexp(1.0, exponents - 1 - limits.nmant))
+
+
+def excess(measured: Mapping[str, float], bounds: Mapping[str, float | None]) -> str | None:
+    """Names the first bound that the measured errors pass."""
+    for name, label in BOUNDS.items():
+        bound = bounds.get(name)
+        bound = _GROSS_ERROR if bound is None and name == "max_relative" else bound
+        if bound is not None and measured[name] > bound:
+            return f"its {label} was {measured[name]:.3g}, above {bound:g}"
+    return None

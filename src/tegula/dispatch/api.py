@@ -1,0 +1,239 @@
+"""Defining ops and kernels, and asking the dispatcher about calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tegula.compiler import dtypes
+from tegula.dispatch import costs, policies, registry, selection, tuning
+from tegula.dispatch.calls import Call, Problem, require_known
+from tegula.dispatch.op import Op, log, resolved
+from tegula.dispatch.platforms import Platform
+from tegula.dispatch.precision import Precision
+from tegula.dispatch.profiling import Profile
+from tegula.dispatch.receipts import Receipt
+from tegula.dispatch.registry import Band, Definition, Kernel, Oracle
+from tegula.dispatch.samples import Sampler
+from tegula.errors import ArgumentError
+from tegula.runtime import timing
+from tegula.runtime.arrays import Spec, as_numpy, is_array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_REFERENCE = Precision(
+    max_relative=1e-12, max_ulp=1, bit_stable=True, accumulate="float64", notes="float64 NumPy, rounded once"
+)
+_REFERENCE_SLOWDOWN = 20
+
+
+def _check_name(kind: str, name: str, taken: Iterable[str]) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*" if kind == "op" else r"[a-z0-9][a-z0-9_.-]*", name):
+        raise ArgumentError(f"the {kind} name {name!r} must be in lower case, without spaces")
+    if name in taken:
+        raise ArgumentError(f"the {kind} name {name!r} is already taken")
+
+
+def _cost_function(cost: Any) -> Any:
+    return costs.from_expressions(cost) if isinstance(cost, Mapping) else cost
+
+
+def define(
+    *, reference: Callable[..., Any], name: str | None = None, cost: Any = None, **options: Any
+) -> Callable[[Callable[..., Problem]], Op]:
+    """Makes an op of a contract: a function that checks descriptions of the arguments and gives a `Problem`.
+
+    `reference` computes the result in float64. The other options are the fields of `Definition`.
+    """
+
+    def decorate(contract: Callable[..., Problem]) -> Op:
+        own_name, least = name or contract.__name__, _cost_function(cost)
+        _check_name("op", own_name, registry.definitions)
+        definition = Definition(name=own_name, contract=contract, reference=reference, cost=least, **options)
+        registry.definitions[own_name] = definition
+
+        def slow(call: Call) -> costs.Cost:
+            return dataclasses.replace(least(call), overhead=50e-6, efficiency=1 / _REFERENCE_SLOWDOWN)
+
+        register(
+            definition,
+            name="reference",
+            solution="numpy",
+            band="reference",
+            precision=_REFERENCE,
+            cost=least and slow,
+        )(reference)
+        return Op(definition)
+
+    return decorate
+
+
+def register(
+    op: Any, *, name: str, band: str | Band = Band.PLUGIN, cost: Any = None, **declarations: Any
+) -> Callable[[F], F]:
+    """Adds a kernel: a function of the op's arguments, as NumPy arrays.
+
+    It gives its results, or fills them in if it has a parameter `out`. A configuration arrives as
+    keywords. `cost` is a function of the `Call` (and the `Platform`, if it takes two arguments), or a
+    mapping of arithmetic expressions. The other declarations are the fields of `Kernel`.
+    """
+    definition = registry.definition_of(op)
+    for field in declarations:
+        require_known("declaration", field, (each.name for each in dataclasses.fields(Kernel)))
+    if isinstance(band, str):
+        require_known("band", band, (each.name.lower() for each in Band))
+    for role in declarations.get("dtypes", ()):
+        require_known(f"argument of {definition.name}", role, definition.signature.parameters)
+    for regime in declarations.get("regimes", ()):
+        require_known(f"regime of {definition.name}", regime, definition.regimes)
+    kinds = {role: tuple(map(_kind_name, names)) for role, names in declarations.get("dtypes", {}).items()}
+    estimate = _cost_function(cost)
+    if estimate is not None and len(inspect.signature(estimate).parameters) == 1:
+        of_call = estimate
+        estimate = lambda call, platform: of_call(call)  # noqa: E731
+
+    def decorate(function: F) -> F:
+        _check_name("kernel", name, (*definition.kernels, *policies.OBJECTIVES))
+        own_band = Band[band.upper()] if isinstance(band, str) else band
+        kernel = Kernel(
+            name=name, function=function, band=own_band, cost=estimate, **declarations | {"dtypes": kinds}
+        )
+        definition.kernels = definition.kernels | {name: kernel}
+        definition.plans.clear()
+        return function
+
+    return decorate
+
+
+def _kind_name(kind: Any) -> str:
+    return kind if isinstance(kind, str) else dtypes.as_dtype(kind).numpy.name
+
+
+def unregister(op: Any, name: str) -> None:
+    """Removes a kernel."""
+    definition = registry.definition_of(op)
+    require_known(f"kernel of {definition.name}", name, definition.kernels)
+    definition.kernels = {other: kernel for other, kernel in definition.kernels.items() if other != name}
+    definition.plans.clear()
+
+
+def register_oracle(op: Any, oracle: Oracle | None) -> None:
+    """Ranks an op's kernels by `oracle(call, kernel)` before all else: higher wins, and None counts as 0."""
+    definition = registry.definition_of(op)
+    definition.oracle = oracle
+    definition.plans.clear()
+
+
+def kernels(op: Any) -> list[Kernel]:
+    registry.plugins()
+    return list(registry.definition_of(op).kernels.values())
+
+
+def ops() -> dict[str, Op]:
+    """Every op by name: built in, from plugins, and defined by this program."""
+    return {name: Op(definition) for name, definition in registry.all_definitions().items()}
+
+
+class Selected:
+    """The kernel that `select` chose. Calling it runs that kernel, under the policy that chose it."""
+
+    def __init__(self, definition: Definition, kernel: Kernel, receipt: Receipt) -> None:
+        self.name, self.kernel, self.receipt = kernel.name, kernel, receipt
+        self._op, self._scope = Op(definition), policies.scope.get()
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        with policies.within(self._scope):
+            return self._op(*arguments, kernel=self.kernel, **named)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} of {self._op.name}>"
+
+
+def select(
+    op: Any,
+    /,
+    *arguments: Any,
+    regime: str | None = None,
+    platform: Platform | None = None,
+    kernel: str | None = None,
+    **named: Any,
+) -> Selected:
+    """The kernel that would run this call. Tensors may be arrays or specs."""
+    definition = registry.definition_of(op)
+    chosen = resolved(
+        definition,
+        selection.bind(definition, arguments, named),
+        kernel=kernel,
+        regime=regime,
+        platform=platform,
+    )
+    log.info("%s selects %s: %s", chosen.receipt.call, chosen.receipt.selected, chosen.receipt.reason)
+    return Selected(definition, chosen.admitted[0], chosen.receipt)
+
+
+def explain(
+    op: Any,
+    /,
+    *arguments: Any,
+    regime: str | None = None,
+    platform: Platform | None = None,
+    kernel: str | None = None,
+    **named: Any,
+) -> Receipt:
+    """Says which kernel would run, at what cost and precision, and why each other would not. It runs none."""
+    definition = registry.definition_of(op)
+    bound = selection.bind(definition, arguments, named)
+    return selection.choose(
+        definition, bound, kernel=kernel, regime=regime, platform=platform, explains=True
+    ).receipt
+
+
+def materialize(value: Any, rng: np.random.Generator) -> Any:
+    """A tensor for a description: random floats, true flags, and zeros for integers, which are often indices."""
+    if hasattr(value, "flaw"):
+        return value.example(rng)
+    if not isinstance(value, Spec):
+        return as_numpy(value, "an argument") if is_array(value) else value
+    array = timing.strided_zeros(value.shape, value.dtype, value.strides)
+    is_float = dtypes.as_dtype(value.dtype).is_float
+    array[...] = rng.standard_normal(value.shape, np.float32) if is_float else value.dtype == bool
+    return array
+
+
+def tune(op: Any, /, *arguments: Any, **named: Any) -> list[tuning.Trial]:
+    """Measures every admitted kernel and configuration now, and keeps the winner. Tensors may be specs."""
+    definition, rng = registry.definition_of(op), np.random.default_rng(0)
+    bound = selection.bind(definition, arguments, named)
+    chosen = resolved(definition, bound)
+    return tuning.tune(definition, chosen, {name: materialize(value, rng) for name, value in bound.items()})
+
+
+def warmup(calls: Profile | Iterable[tuple[Any, ...]] | None = None) -> int:
+    """Selects, compiles and, if the policy says so, tunes ahead of time. Gives the number of calls.
+
+    It takes a profile, or tuples of an op, its arguments and maybe a dict of keywords, or nothing
+    for one sample of each op.
+    """
+    rng, count = np.random.default_rng(0), 0
+    if calls is None:
+        sampled = (each for each in registry.all_definitions().values() if each.samples)
+        calls = [(each, next(iter(each.samples(Sampler(rng))))) for each in sampled if each.samples]
+    if isinstance(calls, Profile):
+        for record in calls.distinct():
+            with policies.policy(**dataclasses.asdict(record.policy)):
+                count += warmup([(record.op, dict(record.arguments))])
+        return count
+    for op, *arguments in calls:
+        named = arguments.pop() if arguments and isinstance(arguments[-1], dict) else {}
+        definition = registry.definition_of(op)
+        resolved(definition, selection.bind(definition, tuple(arguments), named))
+        Op(definition)(
+            *(materialize(x, rng) for x in arguments), **{k: materialize(x, rng) for k, x in named.items()}
+        )
+        count += 1
+    return count

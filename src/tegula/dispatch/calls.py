@@ -1,0 +1,177 @@
+"""A call as the dispatcher sees it: descriptions of the tensors, and what the op makes of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from tegula.errors import ArgumentError, ArgumentTypeError, TegulaError
+from tegula.runtime.arrays import Spec, as_numpy, element_strides, is_array
+
+
+class Code(enum.StrEnum):
+    """Why a kernel cannot run a call. The values are stable."""
+
+    DIMENSIONS = "bad_dimensions"
+    GROUP_SIZE = "bad_group_size"
+    BITS = "unsupported_bits"
+    BIASES = "missing_biases"
+    FORMAT = "unsupported_format"
+    DTYPE = "unsupported_dtype"
+    ARGUMENT = "bad_argument"
+    REGIME = "unsupported_regime"
+    LAYOUT = "unsupported_layout"
+    TRAIT = "unsupported_trait"
+    PLATFORM = "wrong_platform"
+    FEATURES = "missing_features"
+    PRECISION = "insufficient_precision"
+    DETERMINISM = "not_deterministic"
+    STRICT = "reference_forbidden"
+
+
+class InvalidCall(ArgumentError):
+    """The arguments break the op's contract, so that no kernel could run them."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = Code(code)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, str(self))
+
+
+class InvalidDType(InvalidCall, ArgumentTypeError):
+    """An `InvalidCall` that is also a `TypeError`."""
+
+
+class NoKernelError(TegulaError, RuntimeError):
+    """Every candidate was refused. The message gives each one's reason."""
+
+
+class UnknownNameError(TegulaError, ValueError):
+    """An op, kernel, regime or setting has no such name."""
+
+
+def suggestion(name: object, choices: Iterable[str]) -> str:
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(known)}"
+
+
+def require_known(kind: str, name: Any, choices: Iterable[str], where: str = "") -> None:
+    known = list(choices)
+    if name not in known:
+        raise UnknownNameError(f"{where}{where and ': '}unknown {kind} {name!r}; {suggestion(name, known)}")
+
+
+@runtime_checkable
+class Packed(Protocol):
+    """Describes a tensor in a format of its own. The tensor itself has it as `.spec`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    def flaw(self) -> tuple[str, str] | None: ...
+    def example(self, rng: np.random.Generator) -> Any: ...
+
+
+packed_kinds: dict[str, type] = {}
+"""The dataclasses that implement `Packed`, by the name under which profiles store them."""
+
+
+def is_tensor(described: Any) -> bool:
+    return isinstance(described, Spec) or hasattr(described, "flaw")
+
+
+def kind_of(tensor: Spec | Packed) -> str:
+    """A dtype's name, or a format's."""
+    return tensor.dtype.name if isinstance(tensor, Spec) else tensor.format
+
+
+def describe(name: str, value: Any) -> Any:
+    if is_array(value):
+        array = as_numpy(value, name)
+        return Spec(array.shape, array.dtype, element_strides(array))
+    if hasattr(getattr(value, "spec", None), "flaw"):
+        return value.spec
+    if isinstance(value, np.generic):
+        return value.item()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def to_plain(described: Any) -> Any:
+    """For JSON."""
+    if isinstance(described, Spec):
+        return {
+            "kind": "array",
+            "shape": described.shape,
+            "dtype": described.dtype.name,
+            "strides": described.strides,
+        }
+    if is_tensor(described):
+        kind = next((name for name, cls in packed_kinds.items() if isinstance(described, cls)), "opaque")
+        return {"kind": kind, **dataclasses.asdict(described)}
+    if isinstance(described, tuple):
+        return [to_plain(item) for item in described]
+    return described if isinstance(described, bool | int | float | str | None) else repr(described)
+
+
+def from_plain(plain: Any) -> Any:
+    if isinstance(plain, dict):
+        fields = {name: from_plain(value) for name, value in plain.items() if name != "kind"}
+        return ({"array": Spec} | packed_kinds)[plain["kind"]](**fields)
+    return tuple(map(from_plain, plain)) if isinstance(plain, list) else plain
+
+
+def show(described: Any) -> str:
+    return f"{kind_of(described)}{list(described.shape)}" if is_tensor(described) else repr(described)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What an op's contract finds in valid arguments."""
+
+    sizes: Mapping[str, int]
+    """The shape symbols that costs and traits refer to."""
+    outputs: Mapping[str, Spec]
+    regime: str = "default"
+    features: frozenset[str] = field(default_factory=frozenset)
+    """What a kernel must support, such as `mask` or `paged`."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What costs, configurations and oracles are given."""
+
+    op: str
+    arguments: Mapping[str, Any]
+    """Every argument by name. A tensor is a `Spec` or a `PackedSpec`."""
+    sizes: Mapping[str, int]
+    outputs: Mapping[str, Spec]
+    regime: str
+    features: frozenset[str]
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return {role: value for role, value in self.arguments.items() if is_tensor(value)}
+
+    @property
+    def nbytes(self) -> int:
+        """Of every input and output, each moved once."""
+        return sum(tensor.nbytes for tensor in (*self.tensors.values(), *self.outputs.values()))
+
+    def __str__(self) -> str:
+        return show_call(self.op, self.arguments)
+
+
+def show_call(op: str, arguments: Mapping[str, Any]) -> str:
+    return f"{op}({', '.join(f'{name}={show(value)}' for name, value in arguments.items() if value is not None)})"

@@ -1,0 +1,121 @@
+"""What the caller asks of a kernel. It holds for the thread or task that asked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from tegula.dispatch import registry
+from tegula.dispatch.calls import require_known
+from tegula.errors import ArgumentError
+
+DEFAULT_MAX_ERROR = 1e-4
+OBJECTIVES = ("default", "latency", "throughput", "portability", "determinism", "debug")
+STRATEGIES = ("auto", "predict", "autotune")
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_error: float | None = None
+    """The relative L2 error that a kernel may add. None is the default of 1e-4, and infinity is no bound."""
+    max_ulp: float | None = None
+    max_absolute: float | None = None
+    accumulate: str = "float32"
+    deterministic: bool = False
+    objective: str = "default"
+    strategy: str = "auto"
+    """`predict` ranks by cost, `autotune` measures, and `auto` uses a stored measurement if there is one."""
+    tuning_budget: float = 0.5
+    """Seconds of timing for one call's shape."""
+    strict: bool = False
+    """Forbids falling back to a reference."""
+
+    def __post_init__(self) -> None:
+        require_known("objective", self.objective, OBJECTIVES)
+        require_known("strategy", self.strategy, STRATEGIES)
+        require_known("accumulator", self.accumulate, ("float32", "float64"))
+        for name in ("max_error", "max_ulp", "max_absolute", "tuning_budget"):
+            bound = getattr(self, name)
+            if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+                raise ArgumentError(f"a policy's {name} must be a number that is not negative, got {bound!r}")
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """By the name of the guarantee that must meet each."""
+        relative = DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
+        asked = {"max_relative": relative, "max_ulp": self.max_ulp, "max_absolute": self.max_absolute}
+        return {name: bound for name, bound in asked.items() if bound is not None and bound < math.inf}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The `with` blocks that are open, outermost first."""
+
+    settings: tuple[tuple[str | None, tuple[tuple[str, Any], ...]], ...] = ()
+    overrides: tuple[tuple[str, str], ...] = ()
+
+    def policy_for(self, op: str | None) -> Policy:
+        return Policy(
+            **{
+                name: value
+                for target, pairs in self.settings
+                if target in (None, op)
+                for name, value in pairs
+            }
+        )
+
+
+# A call's cache key holds the scope by address, so equal scopes should be one object.
+_interned = functools.lru_cache(maxsize=256)(lambda scope: scope)
+scope: ContextVar[Scope] = ContextVar("scope", default=_interned(Scope()))
+
+
+@contextlib.contextmanager
+def within(inner: Scope) -> Iterator[None]:
+    token = scope.set(_interned(inner))
+    try:
+        yield
+    finally:
+        scope.reset(token)
+
+
+def policy(*, op: Any = None, **settings: Any) -> contextlib.AbstractContextManager[None]:
+    """Changes fields of the `Policy` inside a `with` block: for every op, or for `op` alone."""
+    for name in settings:
+        require_known("policy setting", name, (field.name for field in dataclasses.fields(Policy)))
+    Policy(**settings)
+    return _extended(settings=((op and registry.definition_of(op).name, tuple(settings.items())),))
+
+
+@contextlib.contextmanager
+def _extended(*, settings: Any = (), overrides: Any = ()) -> Iterator[None]:
+    outer = scope.get()
+    with within(Scope(outer.settings + settings, outer.overrides + overrides)):
+        yield
+
+
+def override(target: Any, choice: str) -> contextlib.AbstractContextManager[None]:
+    """Inside a `with` block, runs an op, or `"op.regime"`, with a kernel, a solution or an objective."""
+    name = target if isinstance(target, str) else registry.definition_of(target).name
+    check_override(name, choice)
+    return _extended(overrides=((name, choice),))
+
+
+def check_override(target: str, choice: str, where: str = "") -> None:
+    op, dot, regime = target.partition(".")
+    definition = registry.definition_of(op, where)
+    if dot:
+        require_known(f"regime of {op}", regime, definition.regimes, where)
+    kernels = definition.kernels.values()
+    choices = {*definition.kernels, *(kernel.solution for kernel in kernels), *OBJECTIVES}
+    require_known(f"kernel, solution or objective for {op}", choice, choices, where)
+
+
+def current_policy(op: Any = None) -> Policy:
+    return scope.get().policy_for(op and registry.definition_of(op).name)

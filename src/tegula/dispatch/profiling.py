@@ -1,0 +1,126 @@
+"""Records the op calls that a program makes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tegula.dispatch import registry
+from tegula.dispatch.calls import from_plain, show_call, to_plain
+from tegula.dispatch.policies import Policy
+from tegula.dispatch.receipts import read_versioned
+from tegula.errors import SettingError
+from tegula.runtime import disk
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    op: str
+    kernel: str
+    arguments: Mapping[str, Any]
+    """A tensor is a `Spec` or a `PackedSpec`."""
+    policy: Policy
+    start: float
+    seconds: float
+    thread: int
+
+    @property
+    def call(self) -> str:
+        return show_call(self.op, self.arguments)
+
+
+@dataclass
+class Profile:
+    records: list[Record] = field(default_factory=list)
+
+    def distinct(self) -> list[Record]:
+        """One record of each different call."""
+        return list(
+            {
+                (record.op, record.policy, *record.arguments.values()): record for record in self.records
+            }.values()
+        )
+
+    def summary(self) -> str:
+        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for record in self.records:
+            times[record.kernel, record.call].append(record.seconds)
+        lines = [f"{'total ms':>10} {'calls':>7} {'mean µs':>10}  kernel, call"]
+        for (kernel, call), each in sorted(times.items(), key=lambda item: -sum(item[1])):
+            lines.append(
+                f"{1e3 * sum(each):10.3f} {len(each):7} {1e6 * sum(each) / len(each):10.1f}  {kernel}, {call}"
+            )
+        return "\n".join(lines)
+
+    __str__ = summary
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """For Perfetto or chrome://tracing."""
+        events = [
+            {
+                "name": record.op,
+                "ph": "X",
+                "ts": 1e6 * record.start,
+                "dur": 1e6 * record.seconds,
+                "pid": 0,
+                "tid": record.thread,
+                "args": {"kernel": record.kernel, "call": record.call},
+            }
+            for record in self.records
+        ]
+        disk.write_atomically(Path(path), json.dumps({"traceEvents": events}).encode())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """For `Profile.load`, `tegula tune --profile` and `tegula warmup --profile`."""
+        rows = [
+            {
+                **{name: getattr(record, name) for name in ("op", "kernel", "start", "seconds", "thread")},
+                "arguments": {name: to_plain(value) for name, value in record.arguments.items()},
+                "policy": dataclasses.asdict(record.policy),
+            }
+            for record in self.records
+        ]
+        disk.write_atomically(
+            Path(path), json.dumps({"schema_version": SCHEMA_VERSION, "records": rows}).encode()
+        )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Profile:
+        registry.all_definitions()
+        fields = read_versioned(Path(path).read_bytes(), f"profile ({path})", SCHEMA_VERSION)
+        try:
+            return cls([_record(row) for row in fields["records"]])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise SettingError(f"{path} is not a whole profile: {error!r}") from error
+
+
+def _record(row: dict[str, Any]) -> Record:
+    arguments = {name: from_plain(value) for name, value in row["arguments"].items()}
+    return Record(**row | {"arguments": arguments, "policy": Policy(**row["policy"])})
+
+
+active: list[list[Record]] = []
+_switching = threading.Lock()
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Records every thread's op calls inside a `with` block. A graph's replay makes none."""
+    recording = Profile()
+    with _switching:
+        active.append(recording.records)
+    try:
+        yield recording
+    finally:
+        with _switching:
+            active[:] = [records for records in active if records is not recording.records]

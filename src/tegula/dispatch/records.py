@@ -1,0 +1,146 @@
+"""Tuning results, kept by machine, shape bucket and the revisions of the kernels that competed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tegula.dispatch import platforms, registry
+from tegula.dispatch.calls import Call, kind_of
+from tegula.dispatch.platforms import Platform
+from tegula.dispatch.receipts import read_versioned
+from tegula.dispatch.registry import Config, Kernel
+from tegula.errors import SettingError
+from tegula.runtime import disk
+from tegula.runtime.arrays import Spec
+
+SCHEMA_VERSION = 1
+_FIELDS = {"key": dict, "revisions": dict, "kernel": str, "config": dict | None, "seconds": float}
+
+# So that a cache folder that cannot be written does not cost a tuning run for each call.
+_in_memory: dict[Path, dict[str, Any]] = {}
+
+
+def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, Any]:
+    tensors = call.tensors.items()
+    return {
+        "machine": platforms.fingerprint(platform),
+        "op": call.op,
+        "regime": call.regime,
+        "sizes": {symbol: 1 << (size - 1).bit_length() if size else 0 for symbol, size in call.sizes.items()},
+        "tensors": {role: kind_of(tensor) for role, tensor in tensors},
+        "strided": [role for role, x in tensors if isinstance(x, Spec) and x.strides[-1:] not in ((), (1,))],
+        "features": sorted(call.features),
+        "rivals": sorted(kernel.name for kernel in rivals),
+    }
+
+
+def _path(key: dict[str, Any]) -> Path:
+    return (
+        disk.root()
+        / "tuning"
+        / f"record-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()}.json"
+    )
+
+
+def _is_whole(record: Any) -> bool:
+    return isinstance(record, dict) and all(
+        isinstance(record.get(name, ...), kind) for name, kind in _FIELDS.items()
+    )  # type: ignore[arg-type]
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, SettingError):
+        record = read_versioned(path.read_bytes(), "tuning record", SCHEMA_VERSION)
+        if _is_whole(record):
+            return record
+    return _in_memory.get(path)
+
+
+def _write(record: dict[str, Any]) -> None:
+    path = _path(record["key"])
+    platforms.store_json(path, {"schema_version": SCHEMA_VERSION, **record})
+    if _read(path) != record:
+        _in_memory[path] = record
+
+
+def _drop(path: Path) -> None:
+    _in_memory.pop(path, None)
+    if not disk.is_read_only():
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _as_stored(config: Config | None) -> Any:
+    return json.loads(json.dumps(config and dict(config)))
+
+
+def find(call: Call, rivals: Sequence[Kernel], platform: Platform) -> tuple[Kernel, Config | None] | None:
+    path = _path(_key(call, rivals, platform))
+    if (record := _read(path)) is None:
+        return None
+    winner = next((kernel for kernel in rivals if kernel.name == record["kernel"]), None)
+    if winner is None or record["revisions"] != {kernel.name: kernel.revision for kernel in rivals}:
+        _drop(path)
+        return None
+    # Another shape of the bucket may not allow the configuration that won.
+    configs = winner.configs_for(call)
+    return winner, next((config for config in configs if _as_stored(config) == record["config"]), configs[0])
+
+
+def keep(
+    call: Call,
+    rivals: Sequence[Kernel],
+    platform: Platform,
+    winner: Kernel,
+    config: Config | None,
+    seconds: float,
+) -> None:
+    revisions = {kernel.name: kernel.revision for kernel in rivals}
+    key = _key(call, rivals, platform)
+    _write(
+        {
+            "key": key,
+            "revisions": revisions,
+            "kernel": winner.name,
+            "config": _as_stored(config),
+            "seconds": seconds,
+        }
+    )
+
+
+def _paths() -> list[Path]:
+    folder = disk.root() / "tuning"
+    return sorted({*folder.glob("record-*.json"), *(path for path in _in_memory if path.parent == folder)})
+
+
+def export_tuning(path: str | os.PathLike[str]) -> int:
+    """Writes every tuning record into one file, and gives their number."""
+    found = [record for record in map(_read, _paths()) if record]
+    disk.write_atomically(
+        Path(path), json.dumps({"schema_version": SCHEMA_VERSION, "records": found}, indent=1).encode()
+    )
+    return len(found)
+
+
+def import_tuning(path: str | os.PathLike[str]) -> int:
+    """Adds the records of an exported file, and gives their number. Each applies only on its own kind of machine."""
+    found = read_versioned(Path(path).read_bytes(), f"tuning file ({path})", SCHEMA_VERSION).get("records")
+    if not isinstance(found, list) or not all(map(_is_whole, found)):
+        raise SettingError(f"{path} holds something other than tuning records")
+    for record in found:
+        _write(record)
+    registry.invalidate()
+    return len(found)
+
+
+def clear_tuning() -> None:
+    """Forgets every tuning record."""
+    for path in _paths():
+        _drop(path)
+    registry.invalidate()

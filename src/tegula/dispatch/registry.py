@@ -1,0 +1,182 @@
+"""The ops and kernels that exist, and the plugins that bring them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tegula.dispatch.calls import Call, Problem, require_known
+from tegula.dispatch.costs import CostFunction
+from tegula.dispatch.platforms import Platform, Requirement
+from tegula.dispatch.precision import NOT_AUDITED, Precision
+from tegula.dispatch.revisions import revision_of
+from tegula.errors import TegulaWarning
+
+ENTRY_POINT_GROUP = "tegula.plugins"
+_BUILT_IN_OPS = "tegula.ops"
+
+Config = Mapping[str, Any]
+
+
+class Band(enum.IntEnum):
+    """A higher band wins, whatever the predicted times."""
+
+    REFERENCE = 0
+    PORTABLE = 1
+    PERFORMANT = 2
+    SPECIALIZED = 3
+    PLUGIN = 4
+
+
+@dataclass(frozen=True)
+class MultipleOf:
+    """As a trait, the sizes that `step` divides."""
+
+    step: int
+
+    def __contains__(self, size: object) -> bool:
+        return isinstance(size, int) and size % self.step == 0
+
+    def __str__(self) -> str:
+        return f"a multiple of {self.step}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """One way to run an op; see `register`."""
+
+    name: str
+    function: Callable[..., Any]
+    solution: str = "plugin"
+    band: Band = Band.PLUGIN
+    priority: int = 0
+    tags: Collection[str] = ()
+    platform: Requirement = field(default_factory=Requirement)
+    dtypes: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For a role, the dtypes and packed formats that it takes. `packed` stands for every format."""
+    features: Collection[str] = ()
+    traits: Mapping[str, Collection[int] | MultipleOf] = field(default_factory=dict)
+    """For a shape symbol, the sizes that it takes."""
+    strided: bool = True
+    """Whether arrays may have any strides."""
+    regimes: Collection[str] = ()
+    """Those that it is tuned for. It runs the others too, unless `only_regimes` is set."""
+    only_regimes: bool = False
+    outputs: Sequence[str] = ()
+    accepts: Callable[[Call], tuple[str, str] | None] | None = None
+    """A last filter, which gives a refusal's code and sentence, or None."""
+    cost: Callable[[Call, Platform], Any] | None = None
+    precision: Precision = NOT_AUDITED
+    configs: Callable[[Call], Sequence[Config]] | None = None
+    """The configurations to tune among. The first is the default."""
+    capturable: bool = False
+    """Whether all its work is tile launches, which a graph can replay."""
+
+    @functools.cached_property
+    def revision(self) -> str:
+        return revision_of(self.function, self.configs)
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def configs_for(self, call: Call) -> Sequence[Config | None]:
+        return self.configs(call) if self.configs else [None]
+
+
+Oracle = Callable[[Call, Kernel], float | None]
+
+
+@dataclass(eq=False, kw_only=True)
+class Definition:
+    """An op; see `define`."""
+
+    name: str
+    contract: Callable[..., Problem]
+    reference: Callable[..., Any]
+    cost: CostFunction | None = None
+    samples: Callable[..., Iterable[dict[str, Any]]] | None = None
+    regimes: Sequence[str] = ("default",)
+    check_values: Callable[..., None] | None = None
+    """Raises on bad contents, such as an id past the table, before any kernel runs."""
+    in_place: Collection[str] = ()
+    """The arguments that may be the very same elements as an output."""
+    batched: Collection[str] = ()
+    """The arguments whose first axis counts independent rows, as that of each output does."""
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    oracle: Oracle | None = None
+    plans: dict[bytes, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.contract)
+
+
+class Plugin(NamedTuple):
+    name: str
+    module: str
+    error: str | None
+
+
+definitions: dict[str, Definition] = {}
+_plugins: list[Plugin] | None = None
+_loading = threading.RLock()
+
+
+def invalidate() -> None:
+    for definition in list(definitions.values()):
+        definition.plans.clear()
+
+
+def all_definitions() -> dict[str, Definition]:
+    importlib.import_module(_BUILT_IN_OPS)
+    plugins()
+    return definitions
+
+
+def definition_of(op: Any, where: str = "") -> Definition:
+    if isinstance(found := getattr(op, "definition", op), Definition):
+        return found
+    if op not in definitions:
+        require_known("op", op, all_definitions(), where)
+    return definitions[op]
+
+
+def plugins() -> list[Plugin]:
+    """Loads each entry point once. It names a module that registers when imported, or a function that does."""
+    global _plugins
+    with _loading:
+        if _plugins is None:
+            from importlib import metadata  # It is slow to import.
+
+            _plugins = []
+            for point in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP)):
+                _plugins.append(Plugin(point.name, point.value, _load(point)))
+        return _plugins
+
+
+def _load(point: Any) -> str | None:
+    importlib.import_module(_BUILT_IN_OPS)
+    before = {
+        name: (definition, dict(definition.kernels), definition.oracle)
+        for name, definition in definitions.items()
+    }
+    try:
+        if callable(loaded := point.load()):
+            loaded()
+    except Exception as error:
+        # What a plugin registered before it failed cannot be trusted.
+        definitions.clear()
+        for name, (definitions[name], kernels, oracle) in before.items():
+            definitions[name].kernels, definitions[name].oracle = kernels, oracle
+        problem = f"{type(error).__name__}: {error}"
+        warnings.warn(f"the plugin {point.name!r} failed to load ({problem})", TegulaWarning, stacklevel=2)
+        return problem
+    return None
