@@ -1,0 +1,156 @@
+"""What `attention` means and costs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.ops import contracts
+from tegula.ops.contracts import FLOATS, INTEGERS, UP_TO_FLOAT32
+from tegula.runtime.arrays import Spec
+
+FEATURES = ("mask", "causal", "window", "softcap", "alibi", "lengths")
+DECODE_QUERIES = 4
+Window = tuple[int | None, int | None] | None
+
+
+def _reference(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    lengths: Array | None = None,
+) -> Array:
+    batches, heads, queries, size = q.shape
+    y = np.zeros((batches, heads, queries, v.shape[3]))
+    left, right = (np.inf if side is None else side for side in window or (None, None))
+    for batch, head in np.ndindex(batches, heads):
+        length = k.shape[2] if lengths is None else int(lengths[batch])
+        keys, values = (x[batch, head // (heads // k.shape[1]), :length].astype(np.float64) for x in (k, v))
+        scores = q[batch, head].astype(np.float64) @ keys.T * (size**-0.5 if scale is None else scale)
+        distance = np.arange(length) - (np.arange(queries)[:, None] + length - queries)
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+        if alibi is not None:
+            scores += float(alibi[head]) * distance
+        if mask is not None:
+            own = np.broadcast_to(mask, (batches, heads, queries, k.shape[2]))[batch, head, :, :length]
+            scores = np.where(own, scores, -np.inf) if own.dtype == bool else scores + own.astype(np.float64)
+        scores = np.where(
+            (distance >= -left) & (distance <= (min(0, right) if causal else right)), scores, -np.inf
+        )
+        peak = scores.max(axis=1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        total = weights.sum(axis=1, keepdims=True)
+        y[batch, head] = weights @ values / np.where(total == 0, 1, total)
+    return y
+
+
+def _check_lengths(q: Array, k: Array, v: Array, *, lengths: Array | None = None, **_: Any) -> None:
+    if lengths is not None:
+        contracts.values_within("attention", "lengths", lengths, 0, k.shape[2])
+
+
+def _cost(call: Call) -> Cost:
+    sizes = call.sizes
+    hidden = min(sizes["Sq"], sizes["Sk"]) ** 2 / 2 if "causal" in call.features else 0
+    pairs = sizes["B"] * sizes["Hq"] * (sizes["Sq"] * sizes["Sk"] - hidden)
+    return Cost(pairs * (2 * (sizes["D"] + sizes["Dv"]) + 20), call.nbytes)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def inputs(dtype: str, heads: int, shared: int, queries: int, keys: int, size: int) -> dict[str, Any]:
+        k, v = draw.normal((2, shared, keys, size), dtype), draw.floats((2, shared, keys, size), dtype)
+        return {"q": draw.floats((2, heads, queries, size), dtype), "k": k, "v": v}
+
+    for dtype in FLOATS:
+        yield inputs(dtype, 4, 2, 70, 150, 64) | {"causal": True}
+        yield inputs(dtype, 3, 1, 1, 700, 64) | {"causal": True, "lengths": np.array([700, 3])}
+    for queries in (2, 45):
+        keep, added = draw.rng.random((2, 1, queries, 90)) < 0.7, draw.normal((1, 2, 1, 90))
+        keep[:, :, -1] = False
+        yield inputs("float32", 2, 2, queries, 90, 20) | {"mask": keep, "scale": 0.3}
+        yield inputs("float32", 2, 1, queries, 90, 32) | {
+            "mask": added,
+            "softcap": 5.0,
+            "alibi": draw.normal((2,), scale=0.1),
+        }
+        yield inputs("float32", 2, 1, queries, 200, 16) | {
+            "window": (30, 2),
+            "lengths": np.array([0, 170], np.int32),
+        }
+    yield inputs("float32", 1, 1, 5, 2, 16) | {"causal": True}
+    yield inputs("float32", 1, 1, 5, 0, 16)
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=_cost,
+    samples=_samples,
+    regimes=("decode", "prompt"),
+    check_values=_check_lengths,
+    batched=("q", "k", "v", "mask", "lengths"),
+)
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    lengths: Any = None,
+) -> Problem:
+    """Softmax attention of `q [B, Hq, Sq, D]` over `k, v [B, Hkv, Sk, D]`, where Hkv divides Hq.
+
+    `lengths [B]` counts the valid keys, and query i stands at `p = i + length - Sq`. `causal` hides the
+    keys after p, and `window=(left, right)` those more than so far from it; a side may be None.
+    Scores are scaled (by `D**-0.5` unless given), capped by `softcap * tanh(s / softcap)`, and then get
+    `alibi[h] * (j - p)` and the mask, which keeps if boolean and adds if float. A query with no key
+    gives zeros. Beside a float32 `q`, `k` and `v` may be halves.
+    """
+    q = contracts.array("q", q, FLOATS, rank=4)
+    k = contracts.array("k", k, UP_TO_FLOAT32 if q.dtype == np.float32 else [q.dtype.name], rank=4)
+    v = contracts.array("v", v, [k.dtype.name], rank=4)
+    (batches, heads, queries, size), (_, shared, keys, _) = q.shape, k.shape
+    contracts.shaped("k", k, [k.dtype.name], (batches, shared, keys, size))
+    contracts.shaped("v", v, [k.dtype.name], (batches, shared, keys, v.shape[3]))
+    if heads % max(shared, 1) or (heads and not shared) or not size:
+        message = f"the {shared} heads of `k` must divide the {heads} of `q`, and their size, {size}, must not be zero"
+        raise InvalidCall(Code.DIMENSIONS, message)
+    if mask is not None:
+        contracts.broadcastable(
+            "mask", contracts.array("mask", mask, ("bool", *FLOATS)), (batches, heads, queries, keys)
+        )
+    if alibi is not None:
+        contracts.shaped("alibi", alibi, FLOATS, (heads,))
+    if lengths is not None:
+        contracts.shaped("lengths", lengths, INTEGERS, (batches,))
+    contracts.flag("causal", causal)
+    contracts.number("scale", 1 if scale is None else scale)
+    contracts.number("softcap", 1 if softcap is None else softcap, above=0)
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if window is not None and not (
+        is_pair and all(side is None or (type(side) is int and side >= 0) for side in window)
+    ):
+        raise InvalidCall(
+            Code.ARGUMENT,
+            f"`window` must be (left, right), each None or a count of 0 or more; got {window!r}",
+        )
+    sizes = {"B": batches, "Hq": heads, "Hkv": shared, "Sq": queries, "Sk": keys, "D": size, "Dv": v.shape[3]}
+    given = (mask, causal or None, window, softcap, alibi, lengths)
+    features = frozenset(name for name, value in zip(FEATURES, given, strict=True) if value is not None)
+    regime = "decode" if queries <= DECODE_QUERIES else "prompt"
+    return Problem(sizes, {"y": Spec((*q.shape[:3], v.shape[3]), q.dtype)}, regime, features)

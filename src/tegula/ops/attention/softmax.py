@@ -1,0 +1,108 @@
+"""What both attention kernels do to a tile of scores: the options, then the online softmax.
+
+Scores are kept in units of log 2, so that the exponential needs no multiply of its own.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops.attention.contract import Window
+
+LOG2_E = 1 / math.log(2)
+_FARTHEST = 2**30
+
+
+class Options(NamedTuple):
+    """An absent option is None, and so is compiled out."""
+
+    scale: Any
+    softcap: Any
+    left: Any
+    right: Any
+    mask: Any
+    alibi: Any
+    lengths: Any
+
+
+def options_for(
+    q: Array,
+    k: Array,
+    *,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    lengths: Array | None = None,
+) -> tuple[Any, ...]:
+    """`Options` as a plain tuple, which the native launcher reads."""
+    left, right = (side if side is None else min(side, _FARTHEST) for side in window or (None, None))
+    return (
+        float(q.shape[3] ** -0.5 if scale is None else scale),
+        softcap and float(softcap),
+        left,
+        0 if causal else right,
+        None if mask is None else np.broadcast_to(mask, (*q.shape[:3], k.shape[2])),
+        alibi,
+        lengths,
+    )
+
+
+def valid_length(options: Options, k: ct.Array, batch: ct.Tile) -> ct.Tile:
+    length: ct.Tile = k.shape[2]
+    return length if options.lengths is None else ct.load(options.lengths, batch, ()).astype(length.dtype)
+
+
+def visible_tiles(
+    options: Options, first: ct.Tile, last: ct.Tile, length: ct.Tile, size: int
+) -> tuple[Any, Any]:
+    """The range of key tiles that queries at the positions from `first` to `last` can see."""
+    start = 0 if options.left is None else max(first - options.left, 0) // size
+    end = length if options.right is None else min(length, last + options.right + 1)
+    return start, ct.cdiv(end, size)
+
+
+def adjusted(
+    options: Options,
+    scores: ct.Tile,
+    keys: ct.Tile,
+    positions: ct.Tile,
+    length: ct.Tile,
+    slopes: Any,
+    mask: Any,
+) -> ct.Tile:
+    if options.softcap is not None:
+        cap = (options.softcap * LOG2_E).astype(scores.dtype)
+        scores = cap * ct.tanh(scores * (1 / cap))
+    if slopes is not None:
+        scores += slopes.astype(scores.dtype) * LOG2_E * (keys - positions).astype(scores.dtype)
+    if mask is not None and mask.dtype == ct.bool_:
+        scores = ct.where(mask, scores, -math.inf)
+    elif mask is not None:
+        # Models mask with the most negative finite number, which must not overflow in these units.
+        added = mask.astype(scores.dtype)
+        scores += ct.where((added < -1e38) & (added > -math.inf), -2e38, added * LOG2_E)
+    visible = keys < (length if options.right is None else min(length, positions + options.right + 1))
+    if options.left is not None:
+        visible &= keys >= positions - options.left
+    return ct.where(visible, scores, -math.inf)
+
+
+def weigh(
+    scores: ct.Tile, peak: ct.Tile, total: ct.Tile, axis: int
+) -> tuple[ct.Tile, ct.Tile, ct.Tile, ct.Tile]:
+    """Gives the keys' weights, the factor for all earlier sums, the new peak and the new total."""
+    higher = max(peak, ct.max(scores, axis, keepdims=True))
+    base = ct.where(higher == -math.inf, 0, higher)
+    weights = ct.exp2(scores - base, flush_to_zero=True)
+    decay = ct.exp2(peak - base, flush_to_zero=True)
+    return weights, decay, higher, total * decay + ct.sum(weights, axis, keepdims=True)
+
+
+def normalized(weighted: ct.Tile, total: ct.Tile) -> ct.Tile:
+    return weighted * (1 / ct.where(total == 0, 1, total))

@@ -1,0 +1,77 @@
+"""Checks that ops' contracts share. Each error names the argument, what was expected and what came."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Code, InvalidCall
+from tegula.dispatch.calls import is_tensor, kind_of, show, suggestion
+from tegula.errors import TegulaError
+from tegula.runtime.arrays import Spec
+
+HALVES = ("bfloat16", "float16")
+UP_TO_FLOAT32 = ("float32", *HALVES)
+FLOATS = (*UP_TO_FLOAT32, "float64")
+INTEGERS = ("int32", "int64", "int16", "int8", "uint8", "uint16", "uint32", "uint64")
+
+
+class OutOfRangeError(TegulaError, IndexError, ValueError):
+    """An id or a length does not fit what it counts into."""
+
+
+def array(
+    name: str, value: Any, kinds: Collection[str], *, rank: int | None = None, min_rank: int = 0
+) -> Spec:
+    if not isinstance(value, Spec):
+        got = show(value) if is_tensor(value) else f"a {type(value).__name__}"
+        raise InvalidCall(Code.DTYPE, f"`{name}` must be an array, got {got}")
+    if kind_of(value) not in kinds:
+        raise InvalidCall(
+            Code.DTYPE, f"`{name}` must be {' or '.join(dict.fromkeys(kinds))}, got {kind_of(value)}"
+        )
+    if value.ndim < min_rank or rank not in (None, value.ndim):
+        wanted = f"at least {min_rank}" if rank is None else rank
+        raise InvalidCall(Code.DIMENSIONS, f"`{name}` must have {wanted} axes, got the shape {value.shape}")
+    return value
+
+
+def shaped(name: str, value: Any, kinds: Collection[str], shape: tuple[int, ...]) -> None:
+    if array(name, value, kinds).shape != shape:
+        raise InvalidCall(Code.DIMENSIONS, f"`{name}` must have the shape {shape}, got {value.shape}")
+
+
+def broadcastable(name: str, value: Spec, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise InvalidCall(Code.DIMENSIONS, f"`{name}` must broadcast to {shape}, got the shape {value.shape}")
+
+
+def beside(x: Spec) -> tuple[str, ...]:
+    """The dtypes of a small operand, such as a gain or a bias, that goes with `x`."""
+    return ("float64",) if kind_of(x) == "float64" else UP_TO_FLOAT32
+
+
+def number(name: str, value: Any, *, above: float = -np.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not above < value < np.inf:
+        limit = f" above {above:g}" if above > -np.inf else ""
+        raise InvalidCall(Code.ARGUMENT, f"`{name}` must be a finite number{limit}, got {show(value)}")
+
+
+def flag(name: str, value: Any) -> None:
+    if value not in (False, True):
+        raise InvalidCall(Code.ARGUMENT, f"`{name}` must be True or False, got {show(value)}")
+
+
+def choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if value not in choices:
+        raise InvalidCall(
+            Code.ARGUMENT, f"`{name}` cannot be {value!r}; {suggestion(value, filter(None, choices))}"
+        )
+
+
+def values_within(op: str, name: str, values: Array, low: int, high: int) -> None:
+    if values.size and not low <= values.min() <= values.max() <= high:
+        bad = values[(values < low) | (values > high)].flat[0]
+        raise OutOfRangeError(f"{op}: `{name}` must lie from {low} to {high}, but holds {bad}")

@@ -1,0 +1,118 @@
+"""Looks rows up in a table, plain or packed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch, quant
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Precision, Problem, Sampler
+from tegula.ops import contracts, tile_kernel, views
+from tegula.ops.contracts import FLOATS, INTEGERS
+from tegula.quant import PackedSpec, PackedWeight, tiles
+from tegula.quant.layout import PANEL, UNIT, Fields, Layout
+from tegula.runtime.arrays import Spec
+
+_WIDTH = 1024
+_SPAN = 256
+
+
+def _reference(ids: Array, weight: Array | PackedWeight) -> Array:
+    table = weight.dequantize() if isinstance(weight, PackedWeight) else weight
+    return table[ids].astype(np.float64)
+
+
+def _check_ids(ids: Array, weight: Array | PackedWeight) -> None:
+    contracts.values_within("embedding", "ids", ids, 0, weight.shape[0] - 1)
+
+
+def _cost(call: Call) -> Cost:
+    row_bytes = call.tensors["weight"].nbytes / max(1, call.sizes["N"])
+    return Cost(0, call.sizes["M"] * row_bytes + call.outputs["y"].nbytes)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for dtype, ids in zip(FLOATS, ("int64", "int32", "int64", "uint8"), strict=True):
+        yield {"ids": draw.rng.integers(0, 37, (2, 5)).astype(ids), "weight": draw.floats((37, 1100), dtype)}
+    for name in quant.FORMATS:
+        yield {"ids": draw.rng.integers(0, 37, 9), "weight": PackedSpec((37, 512), name).example(draw.rng)}
+    yield {"ids": np.array(2), "weight": quant.pack(draw.floats((3, 45)))}
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=_cost,
+    samples=_samples,
+    regimes=("gather",),
+    check_values=_check_ids,
+    batched=("ids",),
+)
+def embedding(ids: Any, weight: Any) -> Problem:
+    """`weight[ids]`. A packed table gives float32. An id outside the table raises an `IndexError`."""
+    ids = contracts.array("ids", ids, INTEGERS)
+    dtype = np.float32 if isinstance(weight, PackedSpec) else contracts.array("weight", weight, FLOATS).dtype
+    if len(weight.shape) != 2:
+        raise InvalidCall(Code.DIMENSIONS, f"`weight` must have 2 axes, got the shape {weight.shape}")
+    sizes = {"M": ids.size, "N": weight.shape[0], "K": weight.shape[1]}
+    return Problem(sizes, {"y": Spec((*ids.shape, weight.shape[1]), dtype)}, "gather")
+
+
+@ct.kernel
+def _plain_rows(out: ct.Partition, ids: ct.Array, weight: ct.Array) -> None:
+    row, column = out.index
+    out.store(ct.load(weight, (ct.load(ids, row, ()), column), out.tile_shape))
+
+
+@ct.kernel
+def _packed_rows(
+    out: ct.Partition,
+    ids: ct.Array,
+    count: ct.Tile,
+    arrays: tuple[ct.Array, ...],
+    layout: ct.Constant[Layout | None],
+) -> None:
+    (row, turn), span = out.index, out.tile_shape[1]
+    wanted = ct.load(ids, row, ()).astype(ct.int64)
+    ct.assert_(wanted < count, "an id is outside the table")
+    if layout is None:
+        ct.require(arrays[0].shape[1] % (span * PANEL) == 0)
+        block = ct.load(arrays[0], (wanted // PANEL, turn), (1, span * PANEL)).reshape((span, PANEL))
+    else:
+        tiles.require_whole_spans(layout, Fields(*arrays), span)
+        block = tiles.dequantized(
+            layout, tiles.load_block(layout, Fields(*arrays), wanted // PANEL, turn, span)
+        )
+    out.store(block.extract((0, wanted % PANEL), (span, 1)).reshape((1, span)).astype(ct.float32))
+
+
+@tile_kernel.register(
+    embedding,
+    "tile",
+    efficiency=0.8,
+    dtypes={"weight": FLOATS},
+    precision=Precision(
+        max_relative=0, max_ulp=0, max_absolute=0, bit_stable=True, invariant=True, accumulate="float64"
+    ),
+)
+def _run(ids: Array, weight: Array, *, out: Array) -> None:
+    rows, finish = views.output_with_rank(out)
+    _plain_rows(ct.partition(rows, (1, _WIDTH)), views.with_rank(ids, 1), weight)
+    finish()
+
+
+@tile_kernel.register(
+    embedding,
+    "tile_packed",
+    efficiency=0.1,
+    dtypes={"weight": ["packed"]},
+    precision=tile_kernel.float32_rounding(invariant=True, bound=1e-6),
+)
+def _run_packed(ids: Array, weight: PackedWeight, *, out: Array) -> None:
+    rows, finish = views.output_with_rank(out)
+    span = tiles.span_for(weight.layout, ct.cdiv(weight.shape[1], UNIT) * UNIT, _SPAN)
+    _packed_rows(
+        ct.partition(rows, (1, span)), views.with_rank(ids, 1), weight.shape[0], weight.fields, weight.layout
+    )
+    finish()

@@ -1,0 +1,108 @@
+"""Rotary position embedding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Code, Cost, InvalidCall, Problem, Sampler
+from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.ops.contracts import FLOATS
+from tegula.runtime.arrays import Spec
+
+
+def _reference(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    y, half = x.astype(np.float64), cos.shape[-1]
+    first, second = (
+        (np.s_[..., 0 : 2 * half : 2], np.s_[..., 1 : 2 * half : 2])
+        if interleaved
+        else (np.s_[..., :half], np.s_[..., half : 2 * half])
+    )
+    turned = (y[first] + 1j * y[second]) * (cos.astype(np.float64) + 1j * sin.astype(np.float64))
+    y[first], y[second] = turned.real, turned.imag
+    return y
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    cases = [
+        ((2, 3, 5, 64), (5, 32), False),
+        ((2, 3, 8, 20), (2, 1, 8, 6), True),
+        ((7, 2, 21), (7, 1, 5), False),
+        ((3, 32), (3, 16), True),
+    ]
+    for dtype in FLOATS:
+        for shape, table, interleaved in cases:
+            angles = draw.rng.uniform(-10, 10, table)
+            tables = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
+            yield {"x": draw.floats(shape, dtype), **tables, "interleaved": interleaved}
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=lambda call: Cost(3 * call.sizes["M"] * call.sizes["R"], call.nbytes),
+    samples=_samples,
+    in_place=("x",),
+)
+def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
+    """Rotates the first R features of `x [..., S, D]` by tables `[..., S, R/2]`, which broadcast.
+
+    Feature i pairs with feature i + R/2, or with its neighbour if `interleaved`.
+    """
+    x = contracts.array("x", x, FLOATS, min_rank=2)
+    cos = contracts.array("cos", cos, contracts.beside(x), min_rank=1)
+    contracts.shaped("sin", sin, [cos.dtype.name], cos.shape)
+    contracts.broadcastable("cos", cos, (*x.shape[:-1], cos.shape[-1]))
+    contracts.flag("interleaved", interleaved)
+    if 2 * cos.shape[-1] > x.shape[-1]:
+        raise InvalidCall(
+            Code.DIMENSIONS, f"`cos` rotates {2 * cos.shape[-1]} features, but `x` has only {x.shape[-1]}"
+        )
+    sizes = {"M": x.size // max(1, x.shape[-1]), "D": x.shape[-1], "R": 2 * cos.shape[-1]}
+    return Problem(sizes, {"y": Spec(x.shape, x.dtype)})
+
+
+@ct.kernel
+def _rope(
+    out: ct.Partition,
+    x: ct.Array,
+    cos: ct.Array,
+    sin: ct.Array,
+    half: ct.Constant[int],
+    interleaved: ct.Constant[bool],
+) -> None:
+    size, working = out.tile_shape[-1], activations.working_dtype(out.dtype)
+    ct.require(
+        (x.shape[3] == size) & (out.shape[3] == size) & (cos.shape[3] == half) & (sin.shape[3] == half)
+    )
+    row = out.index[:3]
+
+    def part(array: ct.Array, place: int, length: int) -> ct.Tile:
+        return ct.load(array, (*row, place), (1, 1, 1, length)).reshape(length)
+
+    c, s = part(cos, 0, half).astype(working), part(sin, 0, half).astype(working)
+    if interleaved:
+        pairs = part(x, 0, 2 * half).astype(working).reshape((half, 2))
+        a, b = pairs.extract((0, 0), (half, 1)).reshape(half), pairs.extract((0, 1), (half, 1)).reshape(half)
+    else:
+        a, b = part(x, 0, half).astype(working), part(x, 1, half).astype(working)
+    turned = ct.cat((a * c - b * s, b * c + a * s), 0).astype(out.dtype)
+    if interleaved:
+        turned = turned.reshape((2, half)).transpose().reshape(2 * half)
+    if size > 2 * half:
+        turned = ct.cat((turned, part(x.slice(3, 2 * half, size), 0, size - 2 * half)), 0)
+    out.store(turned)
+
+
+@tile_kernel.register(rope, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True))
+def _run(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, out: Array) -> None:
+    half = cos.shape[-1]
+    if half == 0:
+        views.copy(out, x)
+        return
+    rows, finish = views.output_with_rank(out, 4)
+    tables = (views.with_rank(np.broadcast_to(table, (*x.shape[:-1], half)), 4) for table in (cos, sin))
+    _rope(ct.partition(rows, (1, 1, 1, x.shape[-1])), views.with_rank(x, 4), *tables, half, bool(interleaved))
+    finish()

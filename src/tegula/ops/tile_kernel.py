@@ -1,0 +1,33 @@
+"""What every built-in kernel declares alike."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tegula import dispatch
+from tegula.dispatch import Call, Cost, Op, Platform, Precision
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def float32_rounding(*, invariant: bool, bound: float = 1e-5) -> Precision:
+    notes = "float32 arithmetic, or float64 for float64 inputs"
+    return Precision(max_relative=bound, bit_stable=True, invariant=invariant, notes=notes)
+
+
+def register(
+    op: Op, name: str, *, efficiency: float | Callable[[Call, Platform], float], **declarations: Any
+) -> Callable[[F], F]:
+    """The cost is the op's own, at the share of the roofline that this kernel reaches."""
+    least = op.definition.cost
+    assert least is not None
+
+    def cost(call: Call, platform: Platform) -> Cost:
+        return dataclasses.replace(
+            least(call), efficiency=efficiency(call, platform) if callable(efficiency) else efficiency
+        )
+
+    declarations.setdefault("regimes", op.definition.regimes)
+    return dispatch.register(
+        op, name=name, solution="tile", band="performant", capturable=True, cost=cost, **declarations
+    )

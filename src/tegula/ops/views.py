@@ -1,0 +1,63 @@
+"""Brings arrays of any rank and strides to the rank that a kernel takes, copying only if it must."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler import ir
+from tegula.compiler.semantics import Array
+
+_COPY_WIDTH = 1024
+
+
+@ct.kernel
+def _copy(out: ct.Partition, source: ct.Array) -> None:
+    out.store(ct.load(source, out.index, out.tile_shape))
+
+
+def copy(destination: Array, source: Array) -> None:
+    """A launch, unlike NumPy's copy, can be captured."""
+    if source.ndim > ir.GRID_RANK:
+        for place in range(len(source)):
+            copy(destination[place], source[place])
+    else:
+        _copy(ct.partition(destination, (1,) * (source.ndim - 1) + (_COPY_WIDTH,)), source)
+
+
+def _merged(array: Array, rank: int) -> tuple[int, ...]:
+    """The shape with leading axes merged, or added, to make `rank`."""
+    shape = (1,) * (rank - array.ndim) + array.shape
+    return math.prod(shape[: len(shape) - rank + 1]), *shape[len(shape) - rank + 1 :]
+
+
+def with_rank(array: Array, rank: int = 2) -> Array:
+    if array.ndim == rank:
+        return array
+    try:
+        return array.reshape(_merged(array, rank), copy=False)
+    except ValueError:
+        dense = np.empty(array.shape, array.dtype)
+        copy(dense, array)
+        return dense.reshape(_merged(array, rank))
+
+
+def output_with_rank(out: Array, rank: int = 2) -> tuple[Array, Callable[[], None]]:
+    """An array for the kernel to fill, and what to call once it has."""
+    if out.ndim == rank:
+        return out, _nothing
+    try:
+        return out.reshape(_merged(out, rank), copy=False), _nothing
+    except ValueError:
+        dense = np.empty(out.shape, out.dtype)
+        return dense.reshape(_merged(out, rank)), lambda: copy(out, dense)
+
+
+def _nothing() -> None:
+    return
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    """Tiles of these sizes keep the number of compiles small."""
+    return max(least, 1 << (size - 1).bit_length())
