@@ -1,0 +1,1 @@
+"""Benchmarks: the speed targets beside their peers, models, and any op."""

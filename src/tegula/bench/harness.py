@@ -1,0 +1,139 @@
+"""Times us and our peers in turns, because a shared machine's speed drifts from second to second."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.errors import TegulaError
+from tegula.runtime import threads, timing
+from tegula.runtime.arrays import as_numpy
+
+OUT_OF_CACHE_BYTES = 256 << 20
+ROUNDS = 7
+# BLAS and OpenMP threads spin for about this long after a call, and would steal a core.
+_PAUSE_SECONDS = 0.12
+_TURN_SECONDS = 0.03
+
+Run = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+    ratio: float
+    """The median, over the rounds, of the peer's time over ours."""
+    target: float
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target
+
+    def per(self, count: int) -> Result:
+        """For runs that each did the work `count` times."""
+        return dataclasses.replace(self, seconds=self.seconds / count, peer_seconds=self.peer_seconds / count)
+
+
+def in_turns(
+    runs: Sequence[Run], rounds: int = ROUNDS, *, pause: float = _PAUSE_SECONDS
+) -> list[list[float]]:
+    """For each run, its seconds in each round."""
+    counts = []
+    for run in runs:
+        run()
+        counts.append(int(_TURN_SECONDS / max(timing.seconds_for(run), 1e-7)) + 1)
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for run, count, own in zip(runs, counts, times, strict=True):
+            time.sleep(pause)
+            if count > 1:
+                run()  # Waking sleeping threads would weigh on a short turn.
+            own.append(timing.seconds_for(run, count))
+    return times
+
+
+def result_of(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float], target: float) -> Result:
+    ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+    return Result(work, peer, statistics.median(ours), statistics.median(theirs), ratio, target)
+
+
+def compare(work: str, ours: Run, peers: Mapping[str, Run], target: float, *, rounds: int = ROUNDS) -> Result:
+    """Against whichever of `peers` is fastest."""
+    own, *others = in_turns([ours, *peers.values()], rounds)
+    peer, theirs = min(zip(peers, others, strict=True), key=lambda pair: statistics.median(pair[1]))
+    return result_of(work, peer, own, theirs, target)
+
+
+def compare_with_reading(work: str, ours: Run, nbytes: int, target: float, *, rounds: int = ROUNDS) -> Result:
+    """Against the time that streaming `nbytes` from memory takes."""
+    own, reading = in_turns([ours, read_memory], rounds, pause=0.01)
+    return result_of(
+        work, "reading the bytes", own, [each * nbytes / OUT_OF_CACHE_BYTES for each in reading], target
+    )
+
+
+def geometric_mean(work: str, results: Sequence[Result], target: float) -> Result:
+    means = (
+        statistics.geometric_mean(getattr(x, name) for x in results)
+        for name in ("seconds", "peer_seconds", "ratio")
+    )
+    return Result(work, " or ".join(dict.fromkeys(x.peer for x in results)), *means, target)  # type: ignore[call-arg,arg-type]
+
+
+def check(work: str, result: Any, expected: Any, tolerance: float) -> None:
+    """A fast wrong answer is no result."""
+    got, truth = (as_numpy(x, work).astype(np.float64) for x in (result, expected))
+    error = np.linalg.norm(got - truth) / np.linalg.norm(truth)
+    if not error <= tolerance:
+        raise TegulaError(f"{work}: the relative error is {error:.2g}, above {tolerance:g}")
+
+
+def peer(name: str) -> Any:
+    """Imports a peer library, on as many threads as we have."""
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise MissingPeer(f"{name} is not installed") from error
+    if name == "torch":
+        module.set_num_threads(threads.get_num_threads())
+    return module
+
+
+class MissingPeer(TegulaError):
+    """A group needs a library that is not installed."""
+
+
+_STRETCH, _STEP, _AHEAD = 1 << 16, 64, 8
+
+
+@ct.kernel
+def _stream(out: ct.Partition, memory: ct.Array) -> None:
+    ct.require(memory.shape[1] == _STRETCH)
+    total = ct.zeros((1, _STEP), ct.int32)
+    for turn in range(_STRETCH // _STEP):
+        ct.prefetch(memory, (out.index[0], turn + _AHEAD), (1, _STEP))
+        total += ct.load(memory, (out.index[0], turn), (1, _STEP))
+    out.store(ct.sum(total))
+
+
+@functools.cache
+def _memory() -> tuple[Any, Any]:
+    memory = np.ones((OUT_OF_CACHE_BYTES // 4 // _STRETCH, _STRETCH), np.int32)
+    return ct.partition(np.empty(len(memory), np.int32), 1), memory
+
+
+def read_memory() -> None:
+    """Reads `OUT_OF_CACHE_BYTES` on every thread, with nothing else to do."""
+    _stream(*_memory())

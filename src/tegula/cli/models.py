@@ -1,0 +1,97 @@
+"""`tegula generate` and `tegula warmup`."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tegula.cli import output
+from tegula.cli.arguments import Exact, Quantize
+from tegula.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tegula.llm import Model
+
+MODEL_HELP = "A hub name, a checkpoint folder or a .gguf file."
+
+
+@contextlib.contextmanager
+def loaded(name: str, quantize: str | None, exact: bool) -> Iterator[Model]:
+    """The model, under the policy that the command line runs it with."""
+    from tegula import dispatch, llm
+    from tegula.ops.linear.integers import INT8_ERROR
+
+    with output.progress_bar(f"Quantizing to {quantize}" if quantize else "Loading") as update:
+        model = llm.load(name, quantize, progress=update)
+    rounds = not exact and model.weights.layers[0].down[0].weight.layout is not None
+    if rounds:
+        output.note(
+            "Activations are rounded to int8 and the cache is float16, as in llama.cpp; --exact turns that off."
+        )
+    with dispatch.policy(max_error=INT8_ERROR if rounds else None):
+        yield model
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    prompt: str,
+    quantize: Quantize = None,
+    max_tokens: Annotated[int, typer.Option(help="Stop after this many tokens.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    exact: Exact = False,
+) -> None:
+    """Answer a prompt. Text goes to standard output; progress and speeds go to standard error."""
+    from tegula import cache
+
+    with loaded(model, quantize, exact) as runner:
+        answer = runner.generate(prompt, max_tokens, temperature, seed=seed, chat=not raw)
+        with output.progress_bar("Compiling") as update:
+            runner.warm_up(update, lengths=(answer.prompt_tokens, 1) if max_tokens else ())
+        for piece in answer:
+            sys.stdout.write(piece)
+            sys.stdout.flush()
+    print()
+    speeds = [f"{cache.stats().compiles} kernels compiled"]
+    if answer.prompt_seconds:
+        speeds.append(
+            f"prompt: {answer.prompt_tokens} tokens, {answer.prompt_tokens / answer.prompt_seconds:.0f} tokens/s"
+        )
+    if answer.step_seconds:
+        speeds.append(
+            f"decode: {len(answer.token_ids)} tokens, {1 / statistics.fmean(answer.step_seconds):.0f} tokens/s"
+        )
+    output.note("; ".join(speeds))
+
+
+def warmup(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    quantize: Quantize = None,
+    exact: Exact = False,
+    profile: Annotated[Path | None, typer.Option(help="Warm up the calls of a saved profile.")] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Compile into the disk cache all that a model or a profile needs, or else one sample of each op."""
+    from tegula import cache, dispatch
+
+    if model is None and (quantize or exact):
+        raise ArgumentError("--quantize and --exact need a model")
+    if model is not None:
+        with loaded(model, quantize, exact) as runner, output.progress_bar("Compiling") as update:
+            runner.warm_up(update)
+    if profile is not None or model is None:
+        dispatch.warmup(profile and dispatch.Profile.load(profile))
+    stats = cache.stats()
+    if as_json:
+        output.print_json({"compiles": stats.compiles, "disk_hits": stats.disk_hits})
+    else:
+        typer.echo(f"Compiled {stats.compiles} kernels; {stats.disk_hits} were in the cache already.")

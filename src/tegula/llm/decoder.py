@@ -1,0 +1,150 @@
+"""The forward pass over a key-value cache. A one-token step is recorded once and then replayed natively."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch, ops
+from tegula.compiler.semantics import Array
+from tegula.llm.config import Config
+from tegula.llm.weights import Layer, Projection, Weights
+from tegula.runtime import graph
+
+CHUNK_TOKENS = 512
+_FIRST_CAPACITY = 1024
+_FLOAT16_ERROR = 1e-3
+
+
+@ct.kernel
+def _rotations(
+    cos: ct.Partition, sin: ct.Partition, start: ct.Array, frequencies: ct.Array, gain: ct.Array
+) -> None:
+    position = ct.load(start, 0, ()) + cos.index[0]
+    angles = position.astype(ct.float32) * ct.load(frequencies, 0, cos.tile_shape[2])
+    cos.store(ct.cos(angles) * ct.load(gain, 0, ()))
+    sin.store(ct.sin(angles) * ct.load(gain, 0, ()))
+
+
+@ct.kernel
+def _append(
+    cache: ct.Array, keys: ct.Array, values: ct.Array, start: ct.Array, size: ct.Constant[int]
+) -> None:
+    ct.require((cache.shape[3] == size) & (keys.shape[2] == size) & (values.shape[2] == size))
+    token = ct.bid(0)
+    for head in range(keys.shape[1]):
+        for side, source in enumerate((keys, values)):
+            row = ct.load(source, (token, head, 0), (1, 1, size)).astype(cache.dtype)
+            ct.store(cache, (side, head, ct.load(start, 0, ()) + token, 0), row[None])
+
+
+def _project(x: Array, projection: Projection) -> Array:
+    out = np.empty((len(x), sum(part.weight.shape[0] for part in projection)), np.float32)
+    start = 0
+    for weight, bias in projection:
+        ops.linear(x, weight, bias, out=out[:, start : start + weight.shape[0]])
+        start += weight.shape[0]
+    return out
+
+
+class Decoder:
+    """One sequence in progress."""
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self._config, self._weights = config, weights
+        self.length = 0
+        # Half the bytes to read, where the policy already admits larger errors than that adds.
+        is_loose = dispatch.current_policy().bounds.get("max_relative", np.inf) >= _FLOAT16_ERROR
+        shape = (2, config.key_heads, 0, config.head_size)
+        self._caches = [np.empty(shape, np.float16 if is_loose else np.float32) for _ in weights.layers]
+        # A replay reads all that changes from these arrays.
+        self._token, self._start, self._end = (np.zeros(1, np.int32) for _ in range(3))
+        self._frequencies, self._gain = np.empty(config.head_size // 2, np.float32), np.empty(1, np.float32)
+        self._step: tuple[graph.Graph, Array] | None = None
+
+    def feed(self, ids: Sequence[int] | Array, *, every_token: bool = False) -> Array:
+        """Gives the logits after the last token, or after each."""
+        tokens, found = np.asarray(ids, np.int32), []
+        self._prepare(self.length + len(tokens))
+        for first in range(0, len(tokens), CHUNK_TOKENS):
+            chunk = tokens[first : first + CHUNK_TOKENS]
+            self._start[0], self._end[0] = self.length, self.length + len(chunk)
+            found.append(self._forward(chunk, every_token))
+            self.length += len(chunk)
+        return np.concatenate(found) if every_token else found[-1][0]
+
+    def step(self, token: int) -> Array:
+        """`feed` for one token. The next step overwrites the logits."""
+        self._prepare(self.length + 1)
+        self._token[0], self._start[0], self._end[0] = token, self.length, self.length + 1
+        if self._step is not None:
+            self._step[0].replay()
+            logits = self._step[1]
+        else:
+            try:
+                with graph.capture() as recording:
+                    logits = self._forward(self._token, False)[0]
+                self._step = recording, logits
+            except graph.CaptureError:
+                # A plugin's kernel or a tuning run cannot be replayed.
+                logits = self._forward(self._token, False)[0]
+        self.length += 1
+        return logits
+
+    def _prepare(self, length: int) -> None:
+        if self.length == 0 or self._config.frequencies_vary:
+            self._frequencies[:], self._gain[0] = self._config.frequencies(length)
+        if length > (capacity := self._caches[0].shape[2]):
+            capacity, self._step = max(length, 2 * capacity, _FIRST_CAPACITY), None
+            for number, old in enumerate(self._caches):
+                self._caches[number] = np.empty((*old.shape[:2], capacity, old.shape[3]), old.dtype)
+                self._caches[number][:, :, : self.length] = old[:, :, : self.length]
+
+    def _forward(self, ids: Array, every_token: bool) -> Array:
+        config, layers = self._config, self._weights.layers
+        tile = (1, 1, config.head_size // 2)
+        cos, sin = (np.empty((len(ids), *tile[1:]), np.float32) for _ in range(2))
+        _rotations(
+            ct.partition(cos, tile), ct.partition(sin, tile), self._start, self._frequencies, self._gain
+        )
+        x = ops.embedding(ids, self._weights.embedding)
+        normed = ops.rms_norm(x, layers[0].attention_norm, config.eps)
+        next_norms = [*(layer.attention_norm for layer in layers[1:]), self._weights.final_norm]
+        for number, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
+            attended = self._attend(layer, self._caches[number], config.windows[number], normed, cos, sin)
+            if number == len(layers) - 1 and not every_token:
+                attended, x = attended[-1:], x[-1:]
+            normed, x = ops.add_rms_norm(_project(attended, layer.output), x, layer.mlp_norm, config.eps)
+            gate_up = _project(normed, layer.gate_up)
+            inner = ops.gated(
+                gate_up[:, : config.intermediate],
+                gate_up[:, config.intermediate :],
+                activation=config.activation,
+            )
+            normed, x = ops.add_rms_norm(_project(inner, layer.down), x, next_norm, config.eps)
+        return _project(normed, self._weights.head)
+
+    def _attend(
+        self, layer: Layer, cache: Array, window: int | None, x: Array, cos: Array, sin: Array
+    ) -> Array:
+        config, count = self._config, len(x)
+        heads, rotated = config.heads, config.heads + config.key_heads
+        qkv = _project(x, layer.qkv).reshape(count, -1, config.head_size)
+        qk, v = qkv[:, :rotated], qkv[:, rotated:]
+        for part, gain in zip((qk[:, :heads], qk[:, heads:]), layer.head_norms or (), strict=False):
+            ops.rms_norm(part, gain, config.eps, out=part)
+        qk = ops.rope(qk, cos, sin, interleaved=config.interleaved)
+        ct.launch(None, (count,), _append, (cache, qk[:, heads:], v, self._start, config.head_size))
+        out = np.empty((count, heads, config.head_size), np.float32)
+        ops.attention(
+            qk[None, :, :heads].swapaxes(1, 2),
+            cache[:1],
+            cache[1:],
+            causal=True,
+            window=None if window is None else (window - 1, 0),
+            lengths=self._end,
+            out=out[None].swapaxes(1, 2),
+        )
+        return out.reshape(count, -1)
