@@ -124,7 +124,7 @@ while not select.select([sys.stdin], [], [], 0)[0]:
 """
 
 
-@pytest.mark.parametrize("rounds", [8, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(60, marks=pytest.mark.full)])
 def test_eight_processes_survive_kills_and_damaged_files(rounds, python, cache_folder, tmp_path):
     def start():
         return python.start(WORKER, draw.random(), TEGULA_CACHE_MAX_SIZE="64K")

@@ -184,6 +184,20 @@ def test_a_forked_child_runs_in_parallel_whatever_the_parent_was_doing(imports, 
     """)
 
 
+def test_forks_and_compiles_never_wait_for_each_other(python, cache_folder):
+    python("""
+        signal.alarm(120)
+        check(adder(0))
+        compiling = threading.Thread(target=lambda: [check(adder(n)) for n in range(1, 10)])
+        compiling.start()
+        while compiling.is_alive():
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+        assert tegula.cache.stats().compiles == 10
+    """)
+
+
 def test_a_fork_before_the_import_is_noticed_and_torchs_setting_still_counts(python, torch):
     script = """
         import os, signal, torch

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import stat
+import sys
 import tempfile
 import time
 import warnings
@@ -168,15 +169,36 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextlib.contextmanager
 def building(key: str) -> Iterator[None]:
     """Keeps other processes from compiling the same entry. The system drops the lock if this one dies."""
-    import filelock  # It is slow to import, and a warm start does not need it.
-
     with contextlib.ExitStack() as stack:
         if not is_read_only():
-            with contextlib.suppress(OSError, NotImplementedError):
+            with contextlib.suppress(OSError):
                 _prepare()
-                lock = filelock.FileLock(_folder() / f"{key[:2]}.lock", _LOCK_WAIT_SECONDS, mode=0o600)
-                stack.enter_context(lock)
+                stack.enter_context(_locked(_folder() / f"{key[:2]}.lock"))
         yield
+
+
+if sys.platform == "win32":
+
+    def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
+        import filelock
+
+        return filelock.FileLock(path, _LOCK_WAIT_SECONDS)
+
+else:
+    import fcntl
+
+    @contextlib.contextmanager
+    def _locked(path: Path) -> Iterator[None]:
+        """Not `filelock`: its fork handler and the compile lock's would wait for each other."""
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "wb") as file:
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.01)
+            yield
 
 
 def listing(pattern: str = f"*{_SUFFIX}") -> list[Listing]:
