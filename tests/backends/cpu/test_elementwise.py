@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from backends.guarded import launch_on
@@ -8,10 +9,16 @@ from backends.guarded import launch_on
 import tegula.tile as ct
 
 INTEGERS = (ct.int8, ct.uint8, ct.int16, ct.uint16, ct.int32, ct.uint32, ct.int64, ct.uint64)
-NARROW_FLOATS = (
-    ct.float16, ct.bfloat16, ct.float8_e4m3fn, ct.float8_e5m2, ct.float8_e8m0fnu, ct.float8_e5m3fnu,
+NARROW_FLOATS = [
+    ct.float16,
+    ct.bfloat16,
+    ct.float8_e4m3fn,
+    ct.float8_e5m2,
+    ct.float8_e8m0fnu,
     ct.float4_e2m1fn,
-)  # fmt: skip
+]
+if hasattr(ml_dtypes, "float8_e5m3fnu"):
+    NARROW_FLOATS.append(ct.float8_e5m3fnu)
 REFERENCES = {
     name: getattr(np, name)
     for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")

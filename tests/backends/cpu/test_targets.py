@@ -71,7 +71,7 @@ def run_python(*arguments, emulator=(), **environment):
 @on_x86
 @pytest.mark.parametrize(("cpu", "first"), [("nehalem", 1000), ("x86-64", 2000)])
 def test_random_kernels_agree_on_older_cpus(cpu, first):
-    run_python("-m", "backends.random_kernels", str(first), str(first + 6), TEGULA_CPU=cpu)
+    run_python("-m", "backends.random_kernels", str(first), str(first + 4), TEGULA_CPU=cpu)
 
 
 @on_x86

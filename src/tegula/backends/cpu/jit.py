@@ -84,7 +84,8 @@ def _engine(generation: int) -> Any:
     """An engine keeps some 7 KB of every library that it ever held, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink maps a library in one piece. The older linker can put constants out of the code's 2 GiB reach.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library:
