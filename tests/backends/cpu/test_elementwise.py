@@ -109,8 +109,16 @@ def test_narrowing_rounds_as_ml_dtypes_does_around_every_tie(dtype, rng):
     beside = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
     x = np.concatenate([ties, *beside, floats_of_every_size(rng, np.float32)])
     x = x[~np.isnan(x)] if dtype is ct.float4_e2m1fn else x
+    if dtype is ct.float8_e8m0fnu:
+        # ml_dtypes 0.6 rounds these away from the nearest value; the next test covers them.
+        x = x[~((x > 2.0**-127) & (x < 1.5 * 2.0**-127))]
     found = apply(lambda t: t.astype(dtype), x, dtype=dtype.numpy)
     assert_same_floats(found.astype(np.float32), x.astype(dtype.numpy).astype(np.float32))
+
+
+def test_the_smallest_e8m0_scales_round_to_nearest():
+    x, dtype = np.float32([1.01, 1.49, 1.51]) * 2.0**-127, ct.float8_e8m0fnu
+    assert apply(lambda t: t.astype(dtype), x, dtype=dtype.numpy).view(np.uint8).tolist() == [0, 0, 1]
 
 
 def test_tfloat32_keeps_ten_bits_of_mantissa(backend):
