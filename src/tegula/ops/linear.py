@@ -1,4 +1,4 @@
-"""What `linear` means and costs."""
+"""A linear layer, with its bias and activation fused."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,10 @@ import tegula.tile as ct
 from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import activations, contracts
+from tegula.ops import activations, contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
+from tegula.ops.products import floats, integers
+from tegula.ops.products.method import Arrays, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.runtime.arrays import Spec
 
@@ -19,11 +21,25 @@ REGIMES = ("decode", "few_rows", "prompt")
 PROMPT_ROWS = 32
 
 
+def in_float64(weight: Array | PackedWeight) -> Array:
+    return (weight.dequantize() if isinstance(weight, PackedWeight) else weight).astype(np.float64)
+
+
+def check_weight(name: str, weight: Any, x: Any) -> None:
+    """A weight is packed, or has the dtype of `x`, or is a half beside float32."""
+    contracts.array("x", x, UP_TO_FLOAT32 if isinstance(weight, PackedSpec) else FLOATS, min_rank=1)
+    if not isinstance(weight, PackedSpec):
+        contracts.array(name, weight, UP_TO_FLOAT32 if x.dtype == np.float32 else [x.dtype.name])
+
+
+def regime_of(rows: int) -> str:
+    return REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
+
+
 def _reference(
     x: Array, weight: Array | PackedWeight, bias: Array | None = None, *, activation: str | None = None
 ) -> Array:
-    dense = weight.dequantize() if isinstance(weight, PackedWeight) else weight
-    y = x.astype(np.float64) @ dense.astype(np.float64).T
+    y = x.astype(np.float64) @ in_float64(weight).T
     return activations.reference(y if bias is None else y + bias.astype(np.float64), activation)
 
 
@@ -56,9 +72,7 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
     `weight` is `[N, K]`: a `PackedWeight`, an array of the dtype of `x`, or a half beside float32.
     The activation is None, "relu", "silu", "gelu" or "gelu_tanh".
     """
-    x = contracts.array("x", x, UP_TO_FLOAT32 if isinstance(weight, PackedSpec) else FLOATS, min_rank=1)
-    if not isinstance(weight, PackedSpec):
-        contracts.array("weight", weight, UP_TO_FLOAT32 if x.dtype == np.float32 else [x.dtype.name])
+    check_weight("weight", weight, x)
     if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
         raise InvalidCall(
             Code.DIMENSIONS,
@@ -68,14 +82,76 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
     if bias is not None:
         contracts.shaped("bias", bias, contracts.beside(x), (columns,))
     contracts.choice("activation", activation, (None, *activations.NAMES))
-    regime = REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
+    regime = regime_of(rows)
     return Problem(
         {"M": rows, "N": columns, "K": depth}, {"y": Spec((*x.shape[:-1], columns), x.dtype)}, regime
     )
 
 
-def store_result(out: ct.Partition, product: ct.Tile, bias: ct.Array | None, activation: str | None) -> None:
-    """The epilogue of every kernel."""
+@ct.kernel
+def _linear(
+    out: ct.Partition,
+    rows: Arrays,
+    weight: Arrays,
+    bias: ct.Array | None,
+    activation: str | None,
+    method: ct.Constant[Method],
+) -> None:
+    method.require(rows, weight)
+    product = method.multiply(rows, weight, out.index[0], out.index[1], None)
     if bias is not None:
         product += ct.load(bias, out.index[1], out.tile_shape[1]).astype(product.dtype)
     out.store(activations.activate(product, activation).astype(out.dtype))
+
+
+def _register(family: Family) -> None:
+    def shape_of(call: Call) -> Shape:
+        return Shape(call.sizes["M"], call.tensors["weight"])
+
+    @tile_kernel.register(
+        linear,
+        family.name,
+        efficiency=lambda call, platform: family.efficiency(shape_of(call), platform),
+        dtypes={"weight": family.kinds},
+        accepts=lambda call: family.refusal("weight", call.tensors["weight"]),
+        regimes=family.regimes,
+        configs=lambda call: family.configs(shape_of(call)),
+        precision=family.precision,
+        # Where two are predicted alike, the more accurate one wins.
+        priority=-round(1e4 * (family.precision.max_relative or 0)),
+    )
+    def run(
+        x: Array,
+        weight: Any,
+        bias: Array | None = None,
+        *,
+        activation: str | None = None,
+        out: Array,
+        tile: tuple[int, int],
+        span: int,
+    ) -> None:
+        is_packed = type(weight) is PackedWeight
+        method = family.build(weight.layout if is_packed else None, tile, span)
+        result, finish = views.output_with_rank(out)
+        rows = method.rows(views.with_rank(x))
+        _linear(
+            ct.partition(result, tile),
+            rows,
+            weight.fields if is_packed else (weight,),
+            bias,
+            activation,
+            method,
+        )
+        finish()
+
+
+for _family in (
+    floats.PLAIN,
+    floats.PLAIN_INVARIANT,
+    floats.PACKED,
+    floats.DEQUANTIZING,
+    integers.INT16,
+    integers.INT8_FINE,
+    integers.INT8,
+):
+    _register(_family)

@@ -1,0 +1,274 @@
+"""Linear layers with an expert for each token, and the mixture-of-experts layer built from two of them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch, quant
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Platform, Problem, Sampler
+from tegula.dispatch.calls import kind_of
+from tegula.ops import activations, contracts, tile_kernel
+from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
+from tegula.ops.linear import REGIMES, check_weight, in_float64, regime_of
+from tegula.ops.products import floats, grouped, integers
+from tegula.ops.products.grouped import COPY_WIDTH
+from tegula.ops.products.method import Family, Method, Shape
+from tegula.quant import PackedSpec
+from tegula.runtime.arrays import Spec
+
+_IDS = ("int64", "int32", "int16", "int8", "uint8")
+_WEIGHTS = ("weight", "gate_up", "down")
+# Below this many rows an expert, reading a weight again beats unpacking it for a whole tile of rows.
+_ROWS_WORTH_GROUPING = 1.5
+
+
+def _reference(x: Array, weight: Any, ids: Array) -> Array:
+    y = np.zeros((*ids.shape, weight.shape[1]))
+    for expert in np.unique(ids[ids >= 0]):
+        tokens, choices = np.nonzero(ids == expert)
+        y[tokens, choices] = x[tokens].astype(np.float64) @ in_float64(weight[int(expert)]).T
+    return y
+
+
+def _moe_reference(
+    x: Array, gate_up: Any, down: Any, ids: Array, weights: Array, *, activation: str = "silu"
+) -> Array:
+    gate, up = np.split(_reference(x, gate_up, ids).reshape(ids.size, gate_up.shape[1]), 2, axis=1)
+    each = _reference(activations.reference(gate, activation) * up, down, ids.reshape(-1, 1))
+    shares = np.where(ids >= 0, weights.astype(np.float64), 0)
+    return np.asarray((each.reshape(*ids.shape, x.shape[1]) * shares[..., None]).sum(axis=1))
+
+
+def _stacks(call: Call) -> dict[str, Any]:
+    return {role: tensor for role, tensor in call.tensors.items() if role in _WEIGHTS}
+
+
+def _cost(call: Call) -> Cost:
+    pairs, experts, stacks = (
+        call.sizes["M"] * call.sizes["top_k"],
+        max(1, call.sizes["E"]),
+        _stacks(call).values(),
+    )
+    unread = sum(stack.nbytes for stack in stacks) * (1 - 1 / experts) ** pairs
+    return Cost(
+        2 * pairs * sum(math.prod(stack.shape[1:]) for stack in stacks), call.nbytes - unread, overhead=2e-5
+    )
+
+
+def _cases(draw: Sampler, formats: Sequence[str]) -> Iterator[tuple[Array, Callable[[int, int], Any], Array]]:
+    """Rows, a maker of stacks, and ids."""
+
+    def case(dtype: str, kind: str | None, tokens: int) -> tuple[Array, Callable[[int, int], Any], Array]:
+        def stack(rows: int, depth: int) -> Any:
+            if kind is None:
+                return draw.normal((5, depth, rows), dtype, scale=0.05).swapaxes(1, 2)
+            return PackedSpec((5, rows, depth), kind).example(draw.rng)
+
+        return draw.floats((tokens, 256), dtype, scale=0.3), stack, draw.rng.integers(-1, 5, (tokens, 3))
+
+    for number, dtype in enumerate(FLOATS):
+        yield case(dtype, None, (2, 40)[number % 2])
+    for number, kind in enumerate(formats):
+        yield case(UP_TO_FLOAT32[number % 3], kind, (40, 2)[number % 2])
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    return ({"x": x, "weight": stack(259, 256), "ids": ids} for x, stack, ids in _cases(draw, quant.FORMATS))
+
+
+def _moe_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for x, stack, ids in _cases(draw, ("q4_0", "q8_0", "nf4", "bf16")):
+        shares = draw.rng.random(ids.shape).astype(x.dtype)
+        yield {"x": x, "gate_up": stack(384, 256), "down": stack(256, 192), "ids": ids, "weights": shares}
+
+
+def _sizes(x: Any, name: str, weight: Any, ids: Any) -> dict[str, int]:
+    check_weight(name, weight, x)
+    tokens, depth = contracts.array("x", x, FLOATS, rank=2).shape
+    if len(weight.shape) != 3 or weight.shape[2] != depth:
+        raise InvalidCall(
+            Code.DIMENSIONS,
+            f"`{name}` must have the shape (E, N, {depth}) to fit `x` {x.shape}, got {weight.shape}",
+        )
+    top_k = contracts.array("ids", ids, _IDS, rank=2).shape[1]
+    contracts.shaped("ids", ids, _IDS, (tokens, top_k))
+    return {"M": tokens, "top_k": top_k, "E": weight.shape[0], "N": weight.shape[1], "K": depth}
+
+
+def _check_ids(x: Array, weight: Any, ids: Array) -> None:
+    contracts.values_within("expert_linear", "ids", ids, -1, weight.shape[0] - 1)
+
+
+def _check_moe_ids(x: Array, gate_up: Any, down: Any, ids: Array, *_: Any, **__: Any) -> None:
+    contracts.values_within("moe", "ids", ids, -1, gate_up.shape[0] - 1)
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=_cost,
+    samples=_samples,
+    regimes=REGIMES,
+    check_values=_check_ids,
+    batched=("x", "ids"),
+)
+def expert_linear(x: Any, weight: Any, ids: Any) -> Problem:
+    """`y[m, j] = x[m] @ weight[ids[m, j]].T`, for `x [M, K]`, `weight [E, N, K]` and `ids [M, top_k]`.
+
+    The id -1 gives zeros, and any other outside the stack raises an `IndexError`.
+    """
+    sizes = _sizes(x, "weight", weight, ids)
+    return Problem(sizes, {"y": Spec((*ids.shape, sizes["N"]), x.dtype)}, regime_of(sizes["M"]))
+
+
+@dispatch.define(
+    reference=_moe_reference,
+    cost=_cost,
+    samples=_moe_samples,
+    regimes=REGIMES,
+    check_values=_check_moe_ids,
+    batched=("x", "ids", "weights"),
+)
+def moe(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, *, activation: str = "silu") -> Problem:
+    """For each token, the sum over its experts of `weights * down(activation(gate(x)) * up(x))`.
+
+    `gate_up [E, 2I, K]` holds the gate's rows and then the up projection's; `down` is `[E, K, I]`.
+    `ids` and `weights` are `[M, top_k]`, as `route` gives them. The id -1 adds nothing.
+    """
+    sizes = _sizes(x, "gate_up", gate_up, ids)
+    check_weight("down", down, x)
+    wanted = (sizes["E"], sizes["K"], sizes["N"] // 2)
+    if sizes["N"] % 2 or tuple(down.shape) != wanted:
+        raise InvalidCall(
+            Code.DIMENSIONS,
+            f"`gate_up` {gate_up.shape} must have 2I rows, and `down` the shape {wanted}; got {down.shape}",
+        )
+    contracts.shaped("weights", weights, contracts.beside(x), ids.shape)
+    contracts.choice("activation", activation, activations.NAMES)
+    return Problem(sizes, {"y": Spec(x.shape, x.dtype)}, regime_of(sizes["M"]))
+
+
+@ct.kernel
+def _unsort(out: ct.Partition, rows: ct.Array, places: ct.Array) -> None:
+    token, choice, part = out.index
+    place = ct.load(places, (token, choice), ())
+    if place < 0:
+        out.store(0)
+    else:
+        out.store(ct.load(rows, (place, part), (1, COPY_WIDTH)).astype(out.dtype))
+
+
+@ct.kernel
+def _gate(out: ct.Partition, gate: ct.Array, up: ct.Array, activation: str) -> None:
+    out.store(
+        activations.activate(ct.load(gate, out.index, out.tile_shape), activation)
+        * ct.load(up, out.index, out.tile_shape)
+    )
+
+
+@ct.kernel
+def _mix(out: ct.Partition, rows: ct.Array, places: ct.Array, weights: ct.Array) -> None:
+    token, part = out.index
+    total = ct.zeros(out.tile_shape, rows.dtype)
+    for choice in range(places.shape[1]):
+        place = ct.load(places, (token, choice), ())
+        if place >= 0:
+            total += ct.load(weights, (token, choice), ()).astype(rows.dtype) * ct.load(
+                rows, (place, part), out.tile_shape
+            )
+    out.store(total.astype(out.dtype))
+
+
+def _method(weight: Any, config: dict[str, Any]) -> Method:
+    return _FAMILIES[config["family"]].build(getattr(weight, "layout", None), config["tile"], config["span"])
+
+
+def _run(x: Array, weight: Any, ids: Array, *, out: Array, products: list[dict[str, Any]]) -> None:
+    grouping = grouped.group(ids, weight.shape[0])
+    rows = grouped.multiply(grouped.sorted_rows(x, grouping), weight, grouping, _method(weight, products[0]))
+    _unsort(ct.partition(out, (1, 1, COPY_WIDTH)), rows, grouping.places)
+
+
+def _run_moe(
+    x: Array,
+    gate_up: Any,
+    down: Any,
+    ids: Array,
+    weights: Array,
+    *,
+    activation: str = "silu",
+    out: Array,
+    products: list[dict[str, Any]],
+) -> None:
+    grouping, inner = grouped.group(ids, gate_up.shape[0]), down.shape[2]
+    both = grouped.multiply(
+        grouped.sorted_rows(x, grouping), gate_up, grouping, _method(gate_up, products[0])
+    )
+    hidden = np.empty((len(both), inner), both.dtype)
+    _gate(ct.partition(hidden, (1, COPY_WIDTH)), both[:, :inner], both[:, inner:], activation)
+    rows = grouped.multiply(hidden, down, grouping, _method(down, products[1]))
+    _mix(ct.partition(out, (1, COPY_WIDTH)), rows, grouping.places, weights)
+
+
+def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[Family], bound: float) -> None:
+    """Each stack is multiplied by the first of the `preferred` families that takes it."""
+
+    def family_for(role: str, stack: Any) -> Family | None:
+        kinds = {kind_of(stack), *(["packed"] if isinstance(stack, PackedSpec) else [])}
+        return next(
+            (f for f in preferred if not kinds.isdisjoint(f.kinds) and not f.refusal(role, stack)), None
+        )
+
+    def products(call: Call) -> Iterator[tuple[Family, Shape]]:
+        average = call.sizes["M"] * call.sizes["top_k"] / max(1, call.sizes["E"])
+        rows = (
+            1 if call.sizes["M"] == 1 or average < _ROWS_WORTH_GROUPING else max(8, math.ceil(1.5 * average))
+        )
+        for role, stack in _stacks(call).items():
+            if family := family_for(role, stack):
+                yield family, Shape(rows, stack)
+
+    def accepts(call: Call) -> tuple[str, str] | None:
+        refused = (
+            f"`{role}` is {kind_of(x)}" for role, x in _stacks(call).items() if not family_for(role, x)
+        )
+        return next(
+            ((Code.FORMAT, f"{what}, but it takes only quantized groups of 4 or more") for what in refused),
+            None,
+        )
+
+    def efficiency(call: Call, platform: Platform) -> float:
+        return 0.9 * min(family.efficiency(shape, platform) for family, shape in products(call))
+
+    claims = preferred[0].precision
+    tile_kernel.register(
+        op,
+        name,
+        efficiency=efficiency,
+        dtypes={role: (*FLOATS, "packed") for role in _WEIGHTS if role in op.definition.signature.parameters},
+        accepts=accepts,
+        regimes=preferred[0].regimes,
+        configs=lambda call: [
+            {"products": [{"family": f.name, **f.configs(shape)[0]} for f, shape in products(call)]}
+        ],
+        precision=dataclasses.replace(claims, max_relative=bound),
+        priority=-round(1e4 * bound) - claims.invariant,
+    )(run)
+
+
+_ACCURATE = (integers.INT16, floats.PLAIN, floats.PACKED, floats.DEQUANTIZING)
+_INVARIANT = (floats.PLAIN_INVARIANT, floats.PACKED, floats.DEQUANTIZING)
+_FAMILIES = {family.name: family for family in (*_ACCURATE, *_INVARIANT, integers.INT8_FINE, integers.INT8)}
+
+_register(expert_linear, _run, "tile", _ACCURATE, 1e-4)
+_register(expert_linear, _run, "tile_invariant", _INVARIANT, 1e-5)
+_register(expert_linear, _run, "tile_int8_fine", [integers.INT8_FINE], 1e-2)
+_register(expert_linear, _run, "tile_int8", [integers.INT8], integers.INT8_ERROR)
+# The gate, the up projection and the down projection each add their rounding.
+_register(moe, _run_moe, "tile", _ACCURATE, 1e-4)
+_register(moe, _run_moe, "tile_invariant", _INVARIANT, 2e-5)
+_register(moe, _run_moe, "tile_int8", [integers.INT8], 2 * integers.INT8_ERROR)

@@ -1,0 +1,117 @@
+"""The batched matrix product."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.ir import GRID_RANK
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.linear import REGIMES, regime_of
+from tegula.ops.products.tilings import tall_tiles
+from tegula.runtime.arrays import Spec
+
+
+def _reference(a: Array, b: Array) -> Array:
+    return np.asarray(a.astype(np.float64) @ b.astype(np.float64))
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for dtype in FLOATS:
+        yield {"a": draw.floats((70, 300), dtype), "b": draw.normal((300, 45), dtype, scale=0.1)}
+        yield {"a": draw.floats((2, 1, 3, 33), dtype), "b": draw.normal((4, 50, 33), dtype).swapaxes(1, 2)}
+    yield {"a": draw.floats((3, 130, 40)).swapaxes(1, 2), "b": draw.normal((130, 40))[:, ::2]}
+    yield {"a": draw.floats((2, 40, 77)), "b": draw.normal((77,))}
+    yield {"a": draw.floats((77,)), "b": draw.normal((2, 77, 130))}
+    yield {"a": draw.floats((77,)), "b": draw.normal((77,))}
+    yield {"a": draw.floats((2, 0)), "b": draw.normal((0, 3))}
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=lambda call: Cost(2 * math.prod(call.sizes.values()), call.nbytes),
+    samples=_samples,
+    regimes=REGIMES,
+)
+def matmul(a: Any, b: Any) -> Problem:
+    """`a @ b`. Leading axes broadcast, and a vector counts as one row of `a` or one column of `b`."""
+    a = contracts.array("a", a, FLOATS, min_rank=1)
+    b = contracts.array("b", b, [a.dtype.name], min_rank=1)
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise InvalidCall(
+            Code.DIMENSIONS, f"the leading axes of `a` {a.shape} and `b` {b.shape} must broadcast"
+        ) from None
+    if b.shape[-1 - len(columns)] != a.shape[-1]:
+        raise InvalidCall(
+            Code.DIMENSIONS, f"`b` must have {a.shape[-1]} rows to fit `a` {a.shape}, got the shape {b.shape}"
+        )
+    sizes = {"B": math.prod(batch), "M": math.prod(rows), "N": math.prod(columns), "K": a.shape[-1]}
+    return Problem(sizes, {"y": Spec((*batch, *rows, *columns), a.dtype)}, regime_of(sizes["M"]))
+
+
+@ct.kernel
+def _matmul(out: ct.Partition, a: ct.Array, b: ct.Array, span: ct.Constant[int]) -> None:
+    ct.require(a.shape[-1] == b.shape[-2])
+    (*batch, row, column), (*ones, height, width) = out.index, out.tile_shape
+    working = activations.working_dtype(out.dtype)
+    total = ct.zeros((height, width), working)
+    for turn in range(ct.cdiv(a.shape[-1], span)):
+        left = ct.load(a, (*batch, row, turn), (*ones, height, span)).reshape((height, span))
+        right = ct.load(b, (*batch, turn, column), (*ones, span, width)).reshape((span, width))
+        total = ct.mma(left.astype(working), right.astype(working), total)
+    out.store(total.astype(out.dtype))
+
+
+def _tall_configs(call: Call) -> list[dict[str, Any]]:
+    tiles = tall_tiles(call.sizes["M"], call.sizes["N"], call.sizes["B"])
+    return [{"tile": tile, "span": span} for tile in tiles[:3] for span in (256, 128)]
+
+
+def _configs(call: Call) -> list[dict[str, Any]]:
+    rows, columns, b = call.sizes["M"], call.sizes["N"], call.tensors["b"]
+    if columns <= 2:
+        return [{"tile": (32, max(1, columns)), "span": 4096}]
+    if rows <= 16 and b.strides[-2] == 1:
+        return [{"tile": (views.power_of_two(rows), 16), "span": span} for span in (4096, 1024)]
+    if rows <= 4:
+        # Few rows of b at a time, each read far along, keep the hardware's prefetchers on track.
+        return [{"tile": (views.power_of_two(rows), width), "span": 16} for width in (1024, 256)]
+    return _tall_configs(call)
+
+
+def _run(a: Array, b: Array, *, out: Array, tile: tuple[int, int], span: int) -> None:
+    if b.ndim == 1:
+        b, out = b[:, None], out[..., None]
+    if a.ndim == 1:
+        a, out = a[None], out[..., None, :]
+    if out.ndim == 2:
+        _matmul(ct.partition(out, tile), a, b, span)
+        return
+    rank = min(max(out.ndim, 4), GRID_RANK)
+    a, b = (views.with_rank(np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])), rank) for x in (a, b))
+    result, finish = views.output_with_rank(out, rank)
+    _matmul(ct.partition(result, (1,) * (rank - 2) + tile), a, b, span)
+    finish()
+
+
+_register = functools.partial(tile_kernel.register, matmul)
+_register("tile", efficiency=0.9, configs=_configs, precision=tile_kernel.float32_rounding(invariant=False))(
+    _run
+)
+_register(
+    "tile_invariant",
+    efficiency=lambda call, platform: 0.89 if call.regime == "prompt" else 0.4,
+    regimes=["prompt"],
+    configs=_tall_configs,
+    precision=tile_kernel.float32_rounding(invariant=True),
+)(_run)

@@ -1,0 +1,1 @@
+"""The ways to multiply rows with a weight. `linear`, `expert_linear` and `moe` share them."""

@@ -1,0 +1,143 @@
+"""Methods that multiply floats: with plain weights, packed dense ones, and dequantized ones."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops import activations, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
+from tegula.ops.products.tilings import tall_tiles
+from tegula.ops.tile_kernel import float32_rounding
+from tegula.quant import tiles
+from tegula.quant.layout import PANEL, Fields, Layout
+from tegula.quant.weight import DENSE_PANELS
+
+_DOT_PRODUCT_ROWS = 16
+
+
+@dataclass(frozen=True)
+class _OnFloats:
+    layout: Layout | None
+    tile: tuple[int, int]
+    span: int
+
+    def rows(self, x: Array) -> Arrays:
+        return (x,)
+
+    def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
+        x, height = rows[0], self.tile[0]
+        working = activations.working_dtype(x.dtype)
+        total = ct.zeros(self.tile, working)
+        for turn in range(ct.num_tiles(x, 1, (height, self.span))):
+            right = self.right(weight, turn, column, expert).astype(working)
+            total = ct.mma(ct.load(x, (row, turn), (height, self.span)).astype(working), right, total)
+        return total
+
+    def right(self, weight: Arrays, turn: Any, column: Any, expert: Any) -> ct.Tile:
+        """`span` rows of the transposed weight."""
+        if expert is None:
+            return ct.load(weight[0], (turn, column), (self.span, self.tile[1]), order="F")
+        block = ct.load(weight[0], (expert[0], turn, column), (1, self.span, self.tile[1]), order=(0, 2, 1))
+        return block.reshape((self.span, -1))
+
+    def require(self, rows: Arrays, weight: Arrays) -> None:
+        ct.require(rows[0].shape[1] == weight[0].shape[-1])
+
+
+class _Packed(_OnFloats):
+    def right(self, weight: Arrays, turn: Any, column: Any, expert: Any) -> ct.Tile:
+        count = self.tile[1] // PANEL
+        panels = ct.load(
+            weight[0], (column + stack_offset(weight[0], expert, count), turn), (count, self.span * PANEL)
+        )
+        return panels.reshape((count, self.span, PANEL)).permute((1, 0, 2)).reshape((self.span, -1))
+
+    def require(self, rows: Arrays, weight: Arrays) -> None:
+        ct.require((weight[0].shape[0] % DENSE_PANELS == 0) & (weight[0].shape[1] % (self.span * PANEL) == 0))
+
+
+class _Dequantizing(_OnFloats):
+    layout: Layout
+
+    def right(self, weight: Arrays, turn: Any, column: Any, expert: Any) -> ct.Tile:
+        panel = column + stack_offset(weight[0], expert)
+        return tiles.dequantized(
+            self.layout, tiles.load_block(self.layout, Fields(*weight), panel, turn, self.span)
+        )
+
+    def require(self, rows: Arrays, weight: Arrays) -> None:
+        tiles.require_whole_spans(self.layout, Fields(*weight), self.span)
+
+
+def _tall_configs(shape: Shape) -> list[Config]:
+    """Each output is one chain of multiply-adds in the order of K, whatever the tile."""
+    return [
+        {"tile": tile, "span": span}
+        for tile in tall_tiles(shape.rows, shape.columns)[:3]
+        for span in (256, 128)
+    ]
+
+
+def _plain_configs(shape: Shape) -> list[Config]:
+    if shape.rows > _DOT_PRODUCT_ROWS:
+        return _tall_configs(shape)
+    height = views.power_of_two(shape.rows)
+    return [{"tile": (height, width), "span": span} for width, span in ((16, 4096), (16, 1024), (32, 512))]
+
+
+def _packed_configs(shape: Shape) -> list[Config]:
+    widest = PANEL * DENSE_PANELS
+    if shape.rows <= 4:
+        shapes = [(max(1, shape.rows), widest if shape.rows <= 1 else widest // 2)]
+    elif shape.rows <= 24 or len(shape.weight.shape) > 2:
+        shapes = [(24 if shape.rows <= 24 else 96, widest)]
+    else:
+        shapes = tall_tiles(shape.rows, shape.columns)[:3]
+    spans = dict.fromkeys(tiles.span_for(None, shape.padded_depth, limit) for limit in (384, 192))
+    return [{"tile": tile, "span": span} for tile in shapes for span in spans]
+
+
+def _dequantizing_configs(shape: Shape) -> list[Config]:
+    span = tiles.span_for(shape.weight.layout, shape.padded_depth, 256)
+    return [{"tile": (rows, PANEL), "span": span} for rows in (192, 96)]
+
+
+PLAIN = Family(
+    name="tile",
+    build=functools.cache(_OnFloats),
+    configs=_plain_configs,
+    efficiency=lambda shape, platform: 0.85,
+    precision=float32_rounding(invariant=False),
+    kinds=FLOATS,
+)
+PLAIN_INVARIANT = Family(
+    name="tile_invariant",
+    build=PLAIN.build,
+    configs=_tall_configs,
+    efficiency=lambda shape, platform: 0.84 if shape.rows > _DOT_PRODUCT_ROWS else 0.4,
+    precision=float32_rounding(invariant=True),
+    kinds=FLOATS,
+    regimes=["prompt"],
+)
+PACKED = Family(
+    name="tile_packed",
+    build=functools.cache(_Packed),
+    configs=_packed_configs,
+    efficiency=lambda shape, platform: 0.9,
+    precision=float32_rounding(invariant=True),
+    kinds=("f32", "bf16", "f16"),
+)
+DEQUANTIZING = Family(
+    name="tile_dequantize",
+    build=functools.cache(_Dequantizing),
+    configs=_dequantizing_configs,
+    # Dequantizing a vector costs about as much as multiplying it with a dozen rows.
+    efficiency=lambda shape, platform: 0.85 / (1 + 12 / min(max(shape.rows, 1), 192)),
+    precision=float32_rounding(invariant=True),
+    kinds=["packed"],
+    least_group=1,
+    regimes=["prompt"],
+)

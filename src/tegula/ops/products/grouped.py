@@ -1,0 +1,119 @@
+"""Multiplies each row with its own expert of a stack. Rows are sorted by expert, so that each weight is read once."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops.products.method import Arrays, Method
+from tegula.quant import PackedWeight
+
+COPY_WIDTH = 1024
+
+
+class Grouping(NamedTuple):
+    places: Array
+    """`[M, top_k]`: each pair's sorted row, or -1 where its id is."""
+    starts: Array
+    """`[E + 1]`: the first sorted row of each expert."""
+
+
+@ct.kernel
+def _sort(places: ct.Array, starts: ct.Array, cursors: ct.Array, ids: ct.Array) -> None:
+    """A counting sort, which keeps the tokens of one expert in order."""
+    experts = cursors.shape[0]
+    for expert in range(experts):
+        ct.store(cursors, expert, 0)
+    for token in range(ids.shape[0]):
+        for choice in range(ids.shape[1]):
+            own = ct.load(ids, (token, choice), ()).astype(ct.int64)
+            if own != -1:
+                ct.store(cursors, own, ct.load(cursors, own, ()) + 1)
+    total = 0
+    for expert in range(experts):
+        count = ct.load(cursors, expert, ())
+        ct.store(starts, expert, total)
+        ct.store(cursors, expert, total)
+        total += count  # type: ignore[assignment]
+    ct.store(starts, experts, total)
+    for token in range(ids.shape[0]):
+        for choice in range(ids.shape[1]):
+            own = ct.load(ids, (token, choice), ()).astype(ct.int64)
+            ct.store(places, (token, choice), -1 if own == -1 else ct.load(cursors, own, ()))
+            if own != -1:
+                ct.store(cursors, own, ct.load(cursors, own, ()) + 1)
+
+
+def group(ids: Array, experts: int) -> Grouping:
+    grouping = Grouping(np.empty(ids.shape, np.int32), np.empty(experts + 1, np.int32))
+    ct.launch(None, (1,), _sort, (*grouping, np.empty(experts, np.int32), ids))
+    return grouping
+
+
+@ct.kernel
+def _spread(rows: ct.Array, x: ct.Array, places: ct.Array) -> None:
+    token, part = ct.bid(0), ct.bid(1)
+    for choice in range(places.shape[1]):
+        place = ct.load(places, (token, choice), ())
+        if place >= 0:
+            ct.store(rows, (place, part), ct.load(x, (token, part), (1, COPY_WIDTH)))
+
+
+def sorted_rows(x: Array, grouping: Grouping) -> Array:
+    """A copy of a token's row for each of its experts. Rows for the id -1 are left over at the end."""
+    rows = np.empty((grouping.places.size, x.shape[1]), x.dtype)
+    ct.launch(None, (len(x), ct.cdiv(x.shape[1], COPY_WIDTH)), _spread, (rows, x, grouping.places))
+    return rows
+
+
+@ct.kernel
+def _list_tiles(tiles: ct.Array, starts: ct.Array, height: ct.Tile) -> None:
+    """Each row of `tiles` gets an expert and a range of rows. Those that are left over get an empty range."""
+    count = 0
+    for expert in range(starts.shape[0] - 1):
+        end = ct.load(starts, expert + 1, ())
+        for start in range(ct.load(starts, expert, ()), end, height):
+            ct.store(
+                tiles, (count, 0), ct.astile(((expert, start, min(start + height, end)),), dtype=ct.int32)
+            )  # type: ignore[call-overload]
+            count += 1
+    for spare in range(count, tiles.shape[0]):
+        ct.store(tiles, (spare, 0), ct.zeros((1, 3), ct.int32))
+
+
+@ct.kernel
+def _multiply(
+    out: ct.Array,
+    rows: Arrays,
+    weight: Arrays,
+    tiles: ct.Array,
+    experts: ct.Tile,
+    method: ct.Constant[Method],
+) -> None:
+    method.require(rows, weight)
+    expert, start, end = (ct.load(tiles, (ct.bid(0), field), ()) for field in ct.static_iter(range(3)))
+    if start < end:
+        own = tuple(array.slice(0, start, end) for array in rows)
+        product = method.multiply(own, weight, 0, ct.bid(1), (expert, experts))
+        ct.store(out.slice(0, start, end), (0, ct.bid(1)), product)
+
+
+def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Array:
+    """The sorted rows times their experts, in float32 or float64."""
+    (experts, columns, _), (height, width) = weight.shape, method.tile
+    out = np.empty((len(rows), columns), np.float64 if rows.dtype == np.float64 else np.float32)
+    tiles = np.empty((min(len(rows), len(rows) // height + experts), 3), np.int32)
+    ct.launch(None, (1,), _list_tiles, (tiles, grouping.starts, height))
+    arrays: Arrays = (weight,)
+    if isinstance(weight, PackedWeight):
+        arrays = tuple(
+            None if field is None else field.reshape(-1, field.shape[-1]) for field in weight.fields
+        )
+    ct.launch(
+        None,
+        (len(tiles), ct.cdiv(columns, width)),
+        _multiply,
+        (out, method.rows(rows), arrays, tiles, experts, method),
+    )
+    return out

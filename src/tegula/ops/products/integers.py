@@ -1,0 +1,174 @@
+"""Methods that round the activations to integers, and multiply them with the packed codes.
+
+For one group, `x . w = step * scale * (x_codes . w_codes) + sum(x) * offset`. The first term is an
+integer dot product; the second is a small float product over the groups.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Platform, Precision
+from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
+from tegula.quant import tiles
+from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
+
+INT8_ERROR = 1.5e-2
+_REGISTER_ROWS = 4
+_PREFETCH_BYTES = 2048
+_ROUNDING_SPAN = 256
+
+
+class _Term(NamedTuple):
+    """`(table[code] - zero) * factor`, where the table holds unsigned bytes. None is the code itself."""
+
+    table: tuple[int, ...] | None
+    zero: int
+    factor: float
+
+
+@functools.cache
+def _terms(layout: Layout, bits: int) -> tuple[_Term, ...]:
+    """They add up to a code's value: exactly, or as finely as activations of `bits` call for."""
+    if layout.table is None:
+        return (_Term(None, layout.zero, 1.0),)
+    values = np.array(layout.table)
+    exact = [f for f in (1.0, 0.5) if np.ptp(values / f) < 256 and not (values % f).any()]
+    terms = []
+    for factor in exact[:1] or [float(np.ptp(values)) / 254 ** (term + 1) for term in range(bits // 8)]:
+        whole = np.rint(values / factor)
+        values = values - whole * factor
+        terms.append(_Term(tuple(int(entry) for entry in whole - whole.min()), -int(whole.min()), factor))
+    return tuple(terms)
+
+
+@ct.kernel
+def _round_rows(codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x: ct.Array) -> None:
+    """Each group of a row gets a step of its own. `sums` holds the rounded values' sum for each offset."""
+    largest = ct.static_eval(codes.dtype.limits[1])
+    groups = ct.load(x, codes.index, codes.tile_shape).astype(ct.float32).reshape((steps.tile_shape[1], -1))
+    # As integers, magnitudes compare in one instruction, and a NaN is the largest and so is not lost.
+    peak = ct.bitcast(ct.max(ct.bitcast(groups, ct.int32) & 0x7FFFFFFF, 1, keepdims=True), ct.float32)
+    step = ct.where(peak < 1e-30, 1e-30, peak) * (1 / largest)
+    # Adding this leaves the nearest integer in the low bits, with no conversion.
+    anchor = 1.5 * 2**23
+    whole = ct.bitcast(ct.fma(groups, 1 / step, anchor), ct.int32) - ct.bitcast(anchor, ct.int32)
+    codes.store(whole.astype(codes.dtype).reshape(codes.tile_shape))
+    steps.store(step.reshape(steps.tile_shape))
+    parts = whole.reshape((groups.shape[0], max(1, sums.tile_shape[1] // groups.shape[0]), -1))
+    totals = (ct.sum(parts, 2).astype(ct.float32) * step).reshape((sums.tile_shape[1], -1))
+    sums.store((totals if totals.shape[1] == 1 else ct.sum(totals, 1)).reshape(sums.tile_shape))
+
+
+@dataclass(frozen=True)
+class _OnIntegers:
+    bits: int
+    group: int
+    layout: Layout
+    tile: tuple[int, int]
+    span: int
+
+    @property
+    def summed(self) -> int:
+        """The columns that share one offset and one step at most."""
+        return min(self.layout.group, UNIT)
+
+    def rows(self, x: Array) -> Arrays:
+        count, depth = len(x), -(-x.shape[1] // UNIT) * UNIT
+        # Rows a multiple of the page size apart would all compete for the same cache sets.
+        codes = np.empty((count, depth + 64), np.int8 if self.bits == 8 else np.int16)[:, :depth]
+        steps = np.empty((count, depth // self.group), np.float32)
+        sums = np.empty((count, depth // self.summed), np.float32)
+        _round_rows(
+            ct.partition(codes, (1, _ROUNDING_SPAN)),
+            ct.partition(steps, (1, _ROUNDING_SPAN // self.group)),
+            ct.partition(sums, (1, _ROUNDING_SPAN // self.summed)),
+            x,
+        )
+        return codes, steps, sums
+
+    def require(self, rows: Arrays, weight: Arrays) -> None:
+        tiles.require_whole_spans(self.layout, Fields(*weight), self.span)
+        for array, columns in zip(rows, (1, self.group, self.summed), strict=True):
+            ct.require(array.shape[1] % (self.span // columns) == 0)
+            if self.tile[0] <= _REGISTER_ROWS:
+                ct.require(array.shape[0] % self.tile[0] == 0)
+
+    def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
+        (codes, steps, sums), fields, layout, span = rows, Fields(*weight), self.layout, self.span
+        panel, height = column + stack_offset(fields.codes, expert), self.tile[0]
+        terms = ct.static_eval(_terms(layout, self.bits))
+        zero = ct.static_eval(sum(term.zero * term.factor for term in terms))
+        ahead = ct.cdiv(_PREFETCH_BYTES * 8, span * PANEL * layout.bits)
+        total = ct.zeros(self.tile, ct.float32)
+        for turn in range(codes.shape[1] // span):
+            tiles.prefetch_block(layout, fields, panel, turn + ahead, span)
+            block = tiles.load_block(layout, fields, panel, turn, span)
+            left = ct.load(codes, (row, turn), (height, span))
+            left_steps = ct.load(steps, (row, turn), (height, span // self.group))
+            for table, _, factor in terms:
+                right = (
+                    block.codes if table is None else ct.lookup(ct.astile(table, dtype=ct.uint8), block.codes)
+                )
+                total = ct.mma_scaled(
+                    left, left_steps, right, block.scales if factor == 1 else block.scales * factor, total
+                )
+            offsets = block.offsets
+            if zero != 0:
+                offsets = block.scales * -zero if offsets is None else offsets - block.scales * zero
+            if offsets is not None:
+                count = span // self.summed
+                spread = ct.broadcast_to(
+                    offsets[:, None, :], (offsets.shape[0], count // offsets.shape[0], PANEL)
+                )
+                total = ct.mma(
+                    ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total
+                )
+        return total
+
+
+def _configs(shape: Shape) -> list[Config]:
+    rows = max(1, shape.rows)
+    choices = (
+        [(rows, 32), (rows, 64)] if rows <= _REGISTER_ROWS else [(64, 768), (64, 384), (128, 512), (32, 768)]
+    )
+    sizes = dict.fromkeys(
+        (height, tiles.span_for(shape.weight.layout, shape.padded_depth, limit)) for height, limit in choices
+    )
+    return [{"tile": (height, PANEL), "span": span} for height, span in sizes]
+
+
+def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> float:
+    """How many times the float32 rate the dot instructions reach, less what scaling each group costs."""
+    layout = shape.weight.layout
+    terms = _terms(layout, bits)
+    largest = max(terms[0].table or [(1 << layout.bits) - 1])
+    has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(platform.features)
+    has_dot = has_vnni or ("dotprod" in platform.features and largest < 128)
+    on_bytes = 2.6 if has_dot or largest < 32 else 1.9 if largest < 64 else 1.4
+    scaled_every = min(layout.group, group)
+    return 1.1 * (on_bytes if bits == 8 else 1.45) / len(terms) * scaled_every / (scaled_every + 4)
+
+
+def _family(name: str, bits: int, group: int, bound: float) -> Family:
+    return Family(
+        name=name,
+        build=functools.cache(functools.partial(_OnIntegers, bits, group)),
+        configs=_configs,
+        efficiency=functools.partial(_efficiency, bits, group),
+        precision=Precision(
+            max_relative=bound, bit_stable=True, notes=f"activations rounded to int{bits}, {group} at a time"
+        ),
+        kinds=["packed"],
+        least_group=QUAD,
+    )
+
+
+# Where one value dominates each group of g, int8 adds an error of sqrt((g - 1) / 12) / 127.
+INT16 = _family("tile_int16", 16, 32, 1e-4)
+INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2)
+INT8 = _family("tile_int8", 8, 32, INT8_ERROR)

@@ -1,0 +1,77 @@
+"""What a way of multiplying must offer, and what the dispatcher is told about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Code, Platform, Precision
+from tegula.quant.layout import UNIT
+
+Arrays = tuple[Any, ...]
+Config = dict[str, Any]
+
+
+class Method(Protocol):
+    """A frozen dataclass that kernels take as a constant. `require` and `multiply` are tile code."""
+
+    @property
+    def tile(self) -> tuple[int, int]: ...
+
+    def rows(self, x: Array) -> Arrays:
+        """What `multiply` reads of `x [M, K]`. Each array has M rows."""
+
+    def require(self, rows: Arrays, weight: Arrays) -> None: ...
+
+    def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
+        """One tile of the product. `expert` is None unless the weight is a stack."""
+
+
+class Shape(NamedTuple):
+    """A product as configurations see it."""
+
+    rows: int
+    weight: Any
+    """A `Spec` or a `PackedSpec`."""
+
+    @property
+    def columns(self) -> int:
+        return int(self.weight.shape[-2])
+
+    @property
+    def padded_depth(self) -> int:
+        return int(ct.cdiv(self.weight.shape[-1], UNIT) * UNIT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A method before its tile sizes are chosen."""
+
+    name: str
+    build: Callable[..., Method]
+    """Takes the weight's layout, if it has one, and a configuration."""
+    configs: Callable[[Shape], list[Config]]
+    efficiency: Callable[[Shape, Platform], float]
+    precision: Precision
+    kinds: Collection[str]
+    least_group: int | None = None
+    """Set for methods that take only quantized weights."""
+    regimes: Collection[str] = ("decode", "few_rows", "prompt")
+
+    def refusal(self, role: str, weight: Any) -> tuple[str, str] | None:
+        if self.least_group is None:
+            return None
+        if weight.layout is None:
+            return Code.FORMAT, f"`{role}` is {weight.format}, but it takes only quantized formats"
+        if weight.layout.group < self.least_group:
+            message = f"the scales of `{role}` change every {weight.layout.group} columns, and it needs {self.least_group}"
+            return Code.GROUP_SIZE, message
+        return None
+
+
+def stack_offset(panels: ct.Array, expert: Any, size: int = 1) -> Any:
+    """Where an expert starts, in tiles of `size` panels. `expert` is its number and the stack's height."""
+    return 0 if expert is None else expert[0] * (panels.shape[0] // expert[1] // size)

@@ -1,0 +1,32 @@
+"""Chooses the output tile of a float product."""
+
+import heapq
+
+import tegula.tile as ct
+from tegula.runtime import threads
+
+_TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64))
+# Each operand is fetched, and the right one repacked, once for each tile; these are the rows and
+# columns of multiplying that cost as much.
+_ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 6
+_MANY_BLOCKS = 256
+
+
+def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int]]:
+    """Best first: large tiles waste least, but small ones share out evenly among threads."""
+    count = threads.get_num_threads()
+
+    def finishing_time(tile: tuple[int, int]) -> float:
+        down, across = ct.cdiv(rows, tile[0]), ct.cdiv(columns, tile[1])
+        if batches * down * across > _MANY_BLOCKS:
+            return float(
+                batches * (rows + down * _ROW_OVERHEAD) * (columns + across * _COLUMN_OVERHEAD) / count
+            )
+        busy = [0.0] * count
+        for top in list(range(0, rows, tile[0])) * batches:
+            for left in range(0, columns, tile[1]):
+                height, width = min(tile[0], rows - top), min(tile[1], columns - left)
+                heapq.heapreplace(busy, busy[0] + (height + _ROW_OVERHEAD) * (width + _COLUMN_OVERHEAD))
+        return max(busy)
+
+    return sorted(_TILES, key=finishing_time)
