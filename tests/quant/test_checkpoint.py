@@ -92,6 +92,19 @@ def test_another_gguf_type_loads_expanded(tmp_path):
         assert_array_equal(loaded["w"], np.ones((2, 256)))
 
 
+@pytest.mark.parametrize("block_bytes", [36, 40])
+def test_q8_1_loads_in_ggmls_blocks_and_is_refused_in_the_gguf_packages(tmp_path, monkeypatch, block_bytes):
+    blocks = np.ones((16, block_bytes), np.uint8)
+    with monkeypatch.context() as patch:
+        patch.setitem(gguf.GGML_QUANT_SIZES, TYPES.Q8_1, (32, block_bytes))
+        patch.setattr(gguf, "quantize", lambda values, kind: values)
+        path = write_gguf(tmp_path / "m.gguf", {"w": (blocks, TYPES.Q8_1)})
+    if block_bytes == 36:
+        assert_array_equal(quant.load(path)["w"].export()["blocks"], blocks)
+    else:
+        refused(path, "'w'.*not the 36 bytes")
+
+
 def test_a_split_gguf_loads_whole_or_names_its_missing_shard(tmp_path):
     write_gguf(tmp_path / "m.gguf", {"a": (ONES, TYPES.F32), "b": (2 * ONES, TYPES.F32)}, split_max_tensors=1)
     loaded = quant.load(tmp_path)

@@ -64,12 +64,22 @@ def test_gguf_blocks_decode_as_gguf_does_and_export_unchanged(rng, need, name, r
     for at in halves:
         blocks[..., at + 1] &= 0xFB  # The exponent of NaN and infinity is all ones.
     if name == "MXFP4":
-        blocks[..., 0] %= 250
-        blocks[..., 0, 0] = 0
+        blocks[..., 0, 0], blocks[..., -1, 1, 0] = 0, 255
     blocks = blocks.reshape(*rows, -1)
     weight = quant.from_gguf(blocks, name)
-    assert_array_equal(weight.dequantize(), gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]))
+    with np.errstate(over="ignore"):
+        assert_array_equal(weight.dequantize(), gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]))
     assert_exports(weight, blocks=blocks)
+
+
+@pytest.mark.parametrize("exponent", [0, 254, 255])
+def test_extreme_mxfp4_scales_decode_every_code_as_gguf_does(need, exponent):
+    gguf = need.module("gguf")
+    block = np.array([[exponent, *range(16)]], np.uint8)
+    weight = quant.from_gguf(block, "MXFP4")
+    with np.errstate(over="ignore"):
+        assert_array_equal(weight.dequantize(), gguf.dequantize(block, gguf.GGMLQuantizationType.MXFP4))
+    assert_exports(weight, blocks=block)
 
 
 @pytest.mark.parametrize("name", BLOCKS)

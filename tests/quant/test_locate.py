@@ -1,11 +1,12 @@
 import fnmatch
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 from tegula.errors import CheckpointError
+from tegula.quant import locate as locating
 from tegula.quant.locate import locate
 
 
@@ -13,16 +14,17 @@ from tegula.quant.locate import locate
 def hub(tmp_path, monkeypatch):
     """Stands in for the hub's client. Set `files` to the repository's."""
 
-    def snapshot_download(repository, allow_patterns):
+    def snapshot_download(repository, allow_patterns, tqdm_class):
         if not hub.files:
             raise OSError("404 Not Found\nand much more")
-        for name in hub.files:
+        for name in tqdm_class(hub.files, desc="Fetching", disable=False, mininterval=0):
             if any(fnmatch.fnmatch(name, pattern) for pattern in allow_patterns):
                 (tmp_path / name).touch()
         return str(tmp_path)
 
-    hub = SimpleNamespace(files=[], snapshot_download=snapshot_download, list_repo_files=lambda _: hub.files)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    hub = SimpleNamespace(files=[])
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: hub.files)
     monkeypatch.chdir(tmp_path)
     return hub
 
@@ -45,6 +47,14 @@ def test_one_of_several_ggufs_must_be_named(hub):
         locate("owner/model")
     assert locate("owner/model/b.gguf").name == "b.gguf"
     assert not Path("a.gguf").exists()
+
+
+@pytest.mark.parametrize(("quiet_seconds", "is_drawn"), [(1e9, False), (-1, True)])
+def test_only_a_download_that_takes_a_while_draws_a_bar(hub, monkeypatch, capsys, quiet_seconds, is_drawn):
+    monkeypatch.setattr(locating, "_QUIET_SECONDS", quiet_seconds)
+    hub.files = ["config.json", "model.safetensors"]
+    locate("owner/model")
+    assert ("Fetching" in capsys.readouterr().err) == is_drawn
 
 
 def test_a_hub_failure_is_one_line(hub):

@@ -66,7 +66,10 @@ class Checkpoint(Mapping[str, Array | PackedWeight]):
         values = entry if isinstance(entry, Stored) else self[name]
         if isinstance(values, PackedWeight):
             return values
-        return pack(values) if format is None else quantize(values, format)
+        try:
+            return pack(values) if format is None else quantize(values, format)
+        except ArgumentError as error:
+            raise type(error)(f"{self.path}: tensor {name!r}: {error}") from None
 
 
 def _read_blocks(tensor: gguf_file.Tensor) -> Array | PackedWeight:

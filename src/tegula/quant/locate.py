@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from pathlib import Path
+from typing import Any
 
 from tegula.errors import CheckpointError
 
@@ -23,6 +25,7 @@ HUB_FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
 )
+_QUIET_SECONDS = 1.0
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[/:](\w[\w./-]*\.gguf))?", re.ASCII)
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
@@ -51,6 +54,29 @@ def _sole_gguf(folder: Path) -> Path:
     return folder / (_only([file.name for file in folder.glob("*.gguf")], folder) or "")
 
 
+def _snapshot(repository: str, patterns: list[str]) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import tqdm
+
+    shown_from = time.monotonic() + _QUIET_SECONDS
+
+    class LateBar(tqdm):
+        """The client draws its bars even when every file is in its cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self.is_shown = False
+            super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> Any:
+            self.is_shown = time.monotonic() > shown_from
+            return super().update(n)
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            return self.is_shown and super().display(*arguments, **options)
+
+    return Path(hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=LateBar))
+
+
 def _download(repository: str, file: str | None) -> Path:
     try:
         import huggingface_hub as hub
@@ -60,7 +86,7 @@ def _download(repository: str, file: str | None) -> Path:
         ) from None
     try:
         if file is None:
-            folder = Path(hub.snapshot_download(repository, allow_patterns=list(HUB_FILES)))
+            folder = _snapshot(repository, list(HUB_FILES))
             if any(folder.glob("*.safetensors")):
                 return folder
             if any(folder.glob("*.gguf")):
@@ -72,7 +98,7 @@ def _download(repository: str, file: str | None) -> Path:
                 raise CheckpointError(
                     f"{repository} has no .safetensors or .gguf weights; pickles are not read"
                 )
-        return Path(hub.snapshot_download(repository, allow_patterns=[_SHARD.sub(r"-*\1", file)])) / file
+        return _snapshot(repository, [_SHARD.sub(r"-*\1", file)]) / file
     except CheckpointError:
         raise
     except Exception as error:  # The client's errors have no common base, and change with its HTTP library.

@@ -24,7 +24,7 @@ from tegula.quant.formats.base import (
     random_codes,
 )
 from tegula.quant.layout import Layout, Parts
-from tegula.quant.stored import Source, rows_of
+from tegula.quant.stored import Source, rows_of, whole
 
 
 def _bytes_at(blocks: Array, at: int, size: int) -> Array:
@@ -212,6 +212,33 @@ class Blocks(Format):
         return self.bits + factors / self.block - (8 / self.group if self.shared.nibble_scales else 0)
 
 
+class Microscaled(Blocks):
+    """ggml and the gguf package read the scale byte 255 as 2^128, where the E8M0 type has its NaN.
+
+    Such a block is kept as 2^127 times doubled codes. Those that have no double overflow float32 either way.
+    """
+
+    def unpack(self, shape: Shape, arrays: Mapping[str, Source]) -> Reader:
+        read_plainly = super().unpack(shape, arrays)
+
+        def read(start: int, stop: int) -> Parts:
+            parts = read_plainly(start, stop)
+            codes, exponents = parts.codes.reshape(-1, self.block), parts.scales.view(np.uint8).reshape(-1)
+            huge = np.flatnonzero(exponents == 255)
+            codes[huge], exponents[huge] = _DOUBLED[codes[huge]], 254
+            return parts
+
+        return read
+
+    def remainder(self, shape: Shape, arrays: Mapping[str, Source]) -> dict[str, Array]:
+        pieces = (rows_of(arrays["blocks"], *rows) for rows in chunks(math.prod(shape[:-1]), shape[-1]))
+        is_changed = any((piece[:, :: self.size] == 255).any() for piece in pieces)
+        return {"blocks": whole(arrays["blocks"])} if is_changed else {}
+
+    def restore(self, shape: Shape, parts: Parts, remainder: Mapping[str, Array]) -> dict[str, Array]:
+        return {"blocks": remainder["blocks"].copy()} if remainder else super().restore(shape, parts, {})
+
+
 def _inverse(steps: Array) -> Array:
     inverse = 1 / steps
     return np.where(np.isfinite(inverse), inverse, 0)
@@ -247,8 +274,9 @@ def _type(
     *places: Plain | Packed | None,
     scales: tuple[int, int] | None = None,
     rounding: Callable[[Array, int], tuple[Array, ...]] | None = None,
+    kind: type[Blocks] = Blocks,
 ) -> Blocks:
-    return Blocks(name, layout.bits, layout.group, layout, size, places, scales, rounding)
+    return kind(name, layout.bits, layout.group, layout, size, places, scales, rounding)
 
 
 def _nibbles(at: int, size: int = 16) -> Packed:
@@ -276,6 +304,7 @@ _SUMS = Plain(2)
 _K_FACTORS = (_six_bit_factors(4, 0), _six_bit_factors(8, 4), Plain(0), Plain(2))
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_DOUBLED = np.array([0, 2, 4, 5, 6, 7, 7, 7, 8, 10, 12, 13, 14, 15, 15, 15], np.uint8)
 
 FORMATS = (
     _type("q4_0", 18, Layout(4, 32, zero=8), _nibbles(2), Plain(0), rounding=_round_signed),
@@ -344,5 +373,12 @@ FORMATS = (
         Plain(0),
         scales=(-32, 32),
     ),
-    _type("mxfp4", 17, Layout(4, 32, table=_E2M1), _nibbles(1), Plain(0, ml_dtypes.float8_e8m0fnu)),
+    _type(
+        "mxfp4",
+        17,
+        Layout(4, 32, table=_E2M1),
+        _nibbles(1),
+        Plain(0, ml_dtypes.float8_e8m0fnu),
+        kind=Microscaled,
+    ),
 )
