@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,24 +16,26 @@ from tegula.cli.arguments import Exact, Quantize
 from tegula.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from tegula.llm import Model
+    from tegula.llm import Generation, Model
 
 MODEL_HELP = "A hub name, a checkpoint folder or a .gguf file."
 
 
 @contextlib.contextmanager
-def loaded(name: str, quantize: str | None, exact: bool) -> Iterator[Model]:
-    """The model, under the policy that the command line runs it with."""
+def loaded(
+    name: str, quantize: str | None, exact: bool, check: Callable[[Model], object] | None = None
+) -> Iterator[Model]:
+    """The model, under the policy that the command line runs it with. `check` runs before the slow part."""
     from tegula import dispatch, llm
-    from tegula.ops.linear.integers import INT8_ERROR
+    from tegula.ops.products.integers import INT8_ERROR
 
     with output.progress_bar(f"Quantizing to {quantize}" if quantize else "Loading") as update:
-        model = llm.load(name, quantize, progress=update)
-    rounds = not exact and model.weights.layers[0].down[0].weight.layout is not None
+        model = llm.Model(name, quantize, progress=update)
+        if check:
+            check(model)
+        rounds = model.weights.is_quantized and not exact
     if rounds:
-        output.note(
-            "Activations are rounded to int8 and the cache is float16, as in llama.cpp; --exact turns that off."
-        )
+        output.note("Activations are int8 and the cache is float16, as in llama.cpp; --exact turns that off.")
     with dispatch.policy(max_error=INT8_ERROR if rounds else None):
         yield model
 
@@ -51,26 +53,30 @@ def generate(
     exact: Exact = False,
 ) -> None:
     """Answer a prompt. Text goes to standard output; progress and speeds go to standard error."""
+
+    def ask(runner: Model) -> Generation:
+        return runner.generate(prompt, max_tokens, temperature, seed=seed, chat=not raw)
+
+    with loaded(model, quantize, exact, check=ask) as runner:
+        answer = ask(runner)
+        with output.progress_bar("Compiling") as update:
+            runner.warm_up(update, prompt_tokens=answer.prompt_tokens)
+        for piece in answer:
+            # A model may say anything, and a pipe on Windows is not UTF-8.
+            encoding = sys.stdout.encoding or "utf-8"
+            print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print()
+    output.note("; ".join(_figures(answer)))
+
+
+def _figures(answer: Generation) -> Iterator[str]:
     from tegula import cache
 
-    with loaded(model, quantize, exact) as runner:
-        answer = runner.generate(prompt, max_tokens, temperature, seed=seed, chat=not raw)
-        with output.progress_bar("Compiling") as update:
-            runner.warm_up(update, lengths=(answer.prompt_tokens, 1) if max_tokens else ())
-        for piece in answer:
-            sys.stdout.write(piece)
-            sys.stdout.flush()
-    print()
-    speeds = [f"{cache.stats().compiles} kernels compiled"]
-    if answer.prompt_seconds:
-        speeds.append(
-            f"prompt: {answer.prompt_tokens} tokens, {answer.prompt_tokens / answer.prompt_seconds:.0f} tokens/s"
-        )
-    if answer.step_seconds:
-        speeds.append(
-            f"decode: {len(answer.token_ids)} tokens, {1 / statistics.fmean(answer.step_seconds):.0f} tokens/s"
-        )
-    output.note("; ".join(speeds))
+    yield f"{cache.stats().compiles} kernels compiled"
+    if seconds := answer.prompt_seconds:
+        yield f"prompt: {answer.prompt_tokens} tokens, {answer.prompt_tokens / seconds:.0f} tokens/s"
+    if steps := answer.step_seconds:
+        yield f"decode: {len(answer.token_ids)} tokens, {1 / statistics.fmean(steps):.0f} tokens/s"
 
 
 def warmup(
@@ -89,7 +95,7 @@ def warmup(
         with loaded(model, quantize, exact) as runner, output.progress_bar("Compiling") as update:
             runner.warm_up(update)
     if profile is not None or model is None:
-        dispatch.warmup(profile and dispatch.Profile.load(profile))
+        dispatch.warmup(None if profile is None else dispatch.Profile.load(profile))
     stats = cache.stats()
     if as_json:
         output.print_json({"compiles": stats.compiles, "disk_hits": stats.disk_hits})

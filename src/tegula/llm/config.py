@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from tegula.errors import CheckpointError
 from tegula.quant import Checkpoint
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_ROPE_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -23,6 +24,12 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _MAX_LAYERS = 4096
+# What transformers takes for a key that a `config.json` leaves out.
+_DEFAULTS = {
+    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "qwen2": {"sliding_window": 4096, "max_position_embeddings": 32768},
+    "qwen3": {"sliding_window": 4096, "max_position_embeddings": 32768, "head_dim": 128},
+}
 _GGUF_KEYS = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -33,6 +40,7 @@ _GGUF_KEYS = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
+    "rotary_dim": "rope.dimension_count",
 }
 
 
@@ -66,9 +74,8 @@ class Config:
             slowed += 1
         elif kind == "llama3":
             turns = trained * plain / (2 * math.pi)
-            slowed = 1 - (turns - rope["low_freq_factor"]) / (
-                rope["high_freq_factor"] - rope["low_freq_factor"]
-            )
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            slowed = (high - turns) / (high - low)
         elif kind == "yarn":
             slowed, gain = _yarn(rope, size)
         elif kind == "longrope":
@@ -91,122 +98,138 @@ def _yarn(rope: Mapping[str, Any], size: int) -> tuple[Array, float]:
     if rope.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    weights = (
-        (rope["mscale"], rope["mscale_all_dim"])
-        if rope.get("mscale") and rope.get("mscale_all_dim")
-        else (1, 0)
-    )
+    weights = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
+    weights = weights if all(weights) else (1, 0)
     above, below = (1 + 0.1 * weight * math.log(max(rope["factor"], 1)) for weight in weights)
     return (np.arange(size // 2) - low) / (high - low or 0.001), above / below
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
-    where = (
-        checkpoint.path
-        if checkpoint.metadata or checkpoint.path.is_file()
-        else checkpoint.path / "config.json"
-    )
+    where = checkpoint.path
+    if not checkpoint.metadata:
+        where = (where if where.is_dir() else where.parent) / "config.json"
     try:
-        config = _parse(_from_gguf(checkpoint) if checkpoint.metadata else checkpoint.config)
-        if not np.isfinite(config.frequencies(config.context)[0]).all():
+        if checkpoint.metadata:
+            # The converter reorders the rows of q and k for this family alone.
+            fields = _from_gguf(checkpoint)
+            config = _parse(fields, interleaved=fields["model_type"] == "llama")
+        else:
+            defaults = _DEFAULTS.get(str(checkpoint.config["model_type"]).lower(), {})
+            config = _parse(defaults | checkpoint.config, interleaved=False)
+        with np.errstate(all="ignore"):
+            frequencies, gain = config.frequencies(config.context)
+        if not np.isfinite(frequencies * gain).all():
             raise ValueError("its rope settings give frequencies that are not finite")
     except KeyError as error:
-        raise CheckpointError(
-            f"{where} {'lacks ' + str(error) if where.exists() else 'does not exist'}"
-        ) from None
+        problem = f"lacks {error}" if where.exists() else "does not exist"
+        raise CheckpointError(f"{where} {problem}") from None
     except (TypeError, ValueError, ArithmeticError) as error:
         raise CheckpointError(f"{where}: {error}") from None
     return config
 
 
 def _from_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
-    family = checkpoint.metadata["general.architecture"]
+    family = _choice("architecture", checkpoint.metadata["general.architecture"], FAMILIES)
     own = {key.removeprefix(f"{family}."): value for key, value in checkpoint.metadata.items()}
+    kind = own.get("rope.scaling.type", "linear")
     rope = {
-        "rope_type": own.get("rope.scaling.type", "none").replace("none", "default"),
-        "factor": own.get("rope.scaling.factor"),
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1,
         "original_max_position_embeddings": own.get("rope.scaling.original_context_length"),
         "divisors": checkpoint.get("rope_freqs.weight"),
     }
+    if len(shape := checkpoint.shape_of("token_embd.weight")) != 2:
+        raise ValueError(f"tensor 'token_embd.weight' must be a matrix, got the shape {shape}")
     return {
         **{name: own[key] for name, key in _GGUF_KEYS.items() if key in own},
         "model_type": family,
-        "vocab_size": checkpoint.shape_of("token_embd.weight")[0],
+        "vocab_size": shape[0],
         "tie_word_embeddings": "output.weight" not in checkpoint,
         "rope_scaling": rope,
-        # The converter reorders the rows of q and k for this family alone.
-        "gguf_interleaved": family == "llama",
     }
 
 
-def _parse(fields: Mapping[str, Any]) -> Config:
-    def count(name: str, default: int | None = None, most: int = 2**31 - 1) -> int:
-        value = default if fields.get(name) is None and default else fields[name]
-        if type(value) is not int or not 0 < value <= most:
-            raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value!r}")
-        return value
+def _choice(what: str, value: Any, known: Collection[str]) -> str:
+    if (name := str(value).lower()) not in known:
+        raise ValueError(f"the {what} {name!r} is not supported; expected one of {', '.join(known)}")
+    return name
 
-    family = str(fields["model_type"]).lower()
-    if family not in FAMILIES:
-        raise ValueError(
-            f"the architecture {family!r} is not supported; expected one of {', '.join(FAMILIES)}"
-        )
-    activation = str(fields.get("hidden_act", "silu")).lower()
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"the activation {activation!r} is not supported; expected one of {', '.join(_ACTIVATIONS)}"
-        )
-    hidden, heads, layers = (
-        count("hidden_size"),
-        count("num_attention_heads"),
-        count("num_hidden_layers", most=_MAX_LAYERS),
-    )
-    key_heads, head_size = (
-        count("num_key_value_heads", heads),
-        count("head_dim", hidden // heads, most=1 << 16),
-    )
-    if heads % key_heads or head_size % 2:
-        raise ValueError(
-            f"{key_heads} key heads must divide {heads} heads, and their size, {head_size}, must be even"
-        )
-    rope, context = _rope(fields, count("max_position_embeddings", 2048))
-    has_window = fields.get("sliding_window") and (family == "mistral" or fields.get("use_sliding_window"))
-    first_windowed = 0 if family == "mistral" else fields.get("max_window_layers", 28)
-    kinds = fields.get("layer_types") or [
-        "sliding_attention" * (layer >= first_windowed) for layer in range(layers)
-    ]
-    if len(kinds) != layers:
-        raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
+
+def _count(fields: Mapping[str, Any], name: str, default: int | None = None, most: int = 2**31 - 1) -> int:
+    value = default if fields.get(name) is None and default else fields[name]
+    if type(value) not in (int, float) or not 0 < value <= most or value % 1:
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value!r}")
+    return int(value)
+
+
+def _positive(fields: Mapping[str, Any], name: str, default: float) -> float:
+    value = default if fields.get(name) is None else fields[name]
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}")
+    return float(value)
+
+
+def _flag(fields: Mapping[str, Any], name: str) -> bool:
+    if fields.get(name) not in (None, False, True):
+        raise ValueError(f"{name} must be true or false, got {fields[name]!r}")
+    return bool(fields.get(name))
+
+
+def _parse(fields: Mapping[str, Any], *, interleaved: bool) -> Config:
+    family = _choice("architecture", fields["model_type"], FAMILIES)
+    hidden, heads = _count(fields, "hidden_size"), _count(fields, "num_attention_heads")
+    key_heads = _count(fields, "num_key_value_heads", heads)
+    head_size = _count(fields, "head_dim", hidden // heads, most=1 << 16)
+    if heads % key_heads:
+        raise ValueError(f"{key_heads} key heads do not divide {heads} heads")
+    if head_size % 2 or fields.get("rotary_dim", head_size) != head_size:
+        raise ValueError(f"rope must turn whole heads of an even size, and these have {head_size} features")
+    rope, context = _rope(fields)
     return Config(
         family=family,
-        vocabulary=count("vocab_size"),
+        vocabulary=_count(fields, "vocab_size"),
         hidden=hidden,
-        intermediate=count("intermediate_size"),
+        intermediate=_count(fields, "intermediate_size"),
         heads=heads,
         key_heads=key_heads,
         head_size=head_size,
         context=context,
-        eps=float(fields.get("rms_norm_eps", 1e-6)),
-        activation=_ACTIVATIONS[activation],
-        tied=bool(fields.get("tie_word_embeddings", False)),
-        windows=tuple(
-            count("sliding_window") if has_window and kind == "sliding_attention" else None for kind in kinds
-        ),
+        eps=_positive(fields, "rms_norm_eps", 1e-6),
+        activation=_ACTIVATIONS[_choice("activation", fields.get("hidden_act", "silu"), _ACTIVATIONS)],
+        tied=_flag(fields, "tie_word_embeddings"),
+        windows=_windows(fields, family),
         rope=rope,
-        interleaved=bool(fields.get("gguf_interleaved")),
+        interleaved=interleaved,
     )
 
 
-def _rope(fields: Mapping[str, Any], positions: int) -> tuple[dict[str, Any], int]:
+def _windows(fields: Mapping[str, Any], family: str) -> tuple[int | None, ...]:
+    layers = _count(fields, "num_hidden_layers", most=_MAX_LAYERS)
+    slides = family == "mistral" or (family != "llama" and _flag(fields, "use_sliding_window"))
+    if not slides or fields.get("sliding_window") is None:
+        return (None,) * layers
+    window = _count(fields, "sliding_window")
+    if not (kinds := fields.get("layer_types")):
+        first = 0 if family == "mistral" else fields.get("max_window_layers", 28)
+        return tuple(window if layer >= first else None for layer in range(layers))
+    if len(kinds) != layers:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
+    known = {"full_attention": None, "sliding_attention": window}
+    return tuple(known[_choice("layer type", kind, known)] for kind in kinds)
+
+
+def _rope(fields: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
     """The rope settings under one set of names, and the longest sequence that they allow."""
-    given = dict(fields.get("rope_scaling") or fields.get("rope_parameters") or {})
+    given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"the rope settings must be an object, got {given!r}")
     rope = {name: value for name, value in given.items() if value is not None}
-    kind = rope["rope_type"] = str(rope.get("rope_type") or rope.get("type") or "default").lower()
-    if kind not in ("default", "linear", "dynamic", "llama3", "yarn", "longrope"):
-        raise ValueError(f"the rope scaling {kind!r} is not supported")
-    rope["rope_theta"] = float(rope.get("rope_theta") or fields.get("rope_theta") or 10000.0)
-    original = fields.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
-    rope["trained"] = positions if kind == "dynamic" else original or positions
-    rope["factor"] = float(rope.get("factor") or positions / rope["trained"])
-    stretched = int(rope["factor"] * rope["trained"]) if kind in ("dynamic", "yarn") else 0
-    return rope, max(positions, stretched)
+    kind = _choice("rope scaling", rope.get("rope_type") or rope.get("type") or "default", _ROPE_SCALINGS)
+    if (share := rope.get("partial_rotary_factor", fields.get("partial_rotary_factor"))) not in (None, 1):
+        raise ValueError(f"partial_rotary_factor must be 1, got {share!r}")
+    positions, original = _count(fields, "max_position_embeddings", 2048), "original_max_position_embeddings"
+    trained = positions if kind == "dynamic" else _count(fields, original, _count(rope, original, positions))
+    factor = _positive(rope, "factor", positions / trained)
+    theta = _positive(rope, "rope_theta", _positive(fields, "rope_theta", 10000))
+    rope |= {"rope_type": kind, "rope_theta": theta, "trained": trained, "factor": factor}
+    return rope, max(positions, int(factor * trained) if kind in ("dynamic", "yarn") else 0)

@@ -11,7 +11,10 @@ _SPACE = "\u2581"
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
 
 # How text is cut into words before merging is not in the file: it only names the scheme.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _PATTERNS = dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _WORDS % r"\p{N}{1,3}")
 _PATTERNS |= dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _WORDS % r"\p{N}")
 

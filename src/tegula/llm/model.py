@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import math
+import numbers
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,8 @@ import numpy as np
 
 from tegula import quant
 from tegula.compiler.semantics import Array
-from tegula.errors import ArgumentError, TegulaError
-from tegula.llm.config import Config, read_config
+from tegula.errors import ArgumentError, CheckpointError, TegulaError
+from tegula.llm.config import read_config
 from tegula.llm.decoder import CHUNK_TOKENS, Decoder
 from tegula.llm.weights import Progress, Weights, read_weights
 from tegula.ops.contracts import values_within
@@ -25,28 +26,41 @@ from tegula.runtime.arrays import as_numpy, is_array
 if TYPE_CHECKING:
     from tegula.llm.text import Messages, Text
 
-# One length from each range in which the ops keep one set of kernels.
-_WARM_UP_LENGTHS = (1, 2, 3, 4, 5, 9, 17, 25, 32, 64, 128, 256, CHUNK_TOKENS)
+# The ops change their kernels often among few rows, and seldom among many.
+_WARM_UP_LENGTHS = (*range(1, 34), 48, 64, 96, 128, 192, 256, 384, CHUNK_TOKENS)
 
 
 def load(
     name_or_path: str | os.PathLike[str], quantize: str | None = None, *, progress: Progress | None = None
 ) -> Model:
-    """Opens a hub name, a checkpoint folder or a GGUF file. `quantize` applies to every matrix that is in floats."""
-    if quantize is not None:
-        quant.quantize(np.zeros((1, 256), np.float32), quantize)  # A bad name should fail before a download.
-    checkpoint = quant.load(name_or_path)
-    config = read_config(checkpoint)
-    return Model(
-        checkpoint, config, read_weights(checkpoint, config, quantize, progress or (lambda done, total: None))
-    )
+    """Opens a hub name, a checkpoint folder or a GGUF file. `quantize` applies to every matrix of floats."""
+    model = Model(name_or_path, quantize, progress=progress)
+    _ = model.weights
+    return model
 
 
 class Model:
-    """It follows the dispatch policy that holds where its methods are called."""
+    """It reads its weights and its tokenizer when they are first needed.
 
-    def __init__(self, checkpoint: quant.Checkpoint, config: Config, weights: Weights) -> None:
-        self._checkpoint, self.config, self.weights = checkpoint, config, weights
+    It follows the dispatch policy that holds where its methods are called.
+    """
+
+    def __init__(
+        self,
+        name_or_path: str | os.PathLike[str],
+        quantize: str | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> None:
+        if quantize is not None:  # A bad name should fail before a download.
+            quant.quantize(np.zeros((1, 256), np.float32), quantize)
+        self._checkpoint, self._quantize = quant.load(name_or_path), quantize
+        self._progress = progress or _ignore
+        self.config = read_config(self._checkpoint)
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return read_weights(self._checkpoint, self.config, self._quantize, self._progress)
 
     @functools.cached_property
     def text(self) -> Text:
@@ -63,11 +77,9 @@ class Model:
     def logits(self, token_ids: Sequence[int] | Any) -> Array:
         """float32 `[T, vocabulary]`: the scores for the token after each one, from an empty context."""
         ids = self._checked(token_ids)
-        return (
-            self.decoder().feed(ids, every_token=True)
-            if ids.size
-            else np.empty((0, self.config.vocabulary), np.float32)
-        )
+        if not ids.size:
+            return np.empty((0, self.config.vocabulary), np.float32)
+        return self.decoder().feed(ids, every_token=True)
 
     def generate(
         self,
@@ -82,38 +94,52 @@ class Model:
 
         It ends at a stop token, after `max_tokens`, or with the context. Temperature 0 is greedy.
         """
-        if not (isinstance(max_tokens, int | np.integer) and max_tokens >= 0 and 0 <= temperature < math.inf):
-            raise ArgumentError(
-                f"max_tokens and temperature must be 0 or more, got {max_tokens} and {temperature}"
+        for name, count in (("max_tokens", max_tokens), ("seed", seed or 0)):
+            if not (isinstance(count, numbers.Integral) and count >= 0):
+                raise ArgumentError(f"{name} must be a whole number, 0 or more, got {count!r}")
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+            raise ArgumentError(f"temperature must be finite, and 0 or more, got {temperature!r}")
+        continues = isinstance(prompt, str) and not (chat and self.text.template)
+        encoded = self.text.encode(prompt, chat=not continues)
+        if max(encoded) >= self.config.vocabulary:
+            raise CheckpointError(
+                f"{self._checkpoint.path}: its tokenizer gives the id {max(encoded)}, "
+                f"but the model has only {self.config.vocabulary} tokens"
             )
-        ids = self._checked(self.text.encode(prompt, chat))
-        if not ids.size:
-            raise ArgumentError("the prompt is empty")
+        ids = self._checked(encoded)
         limit = min(max_tokens, self.config.context - len(ids) + 1)
-        return Generation(self, ids, limit, temperature, np.random.default_rng(seed))
+        return Generation(self, ids, limit, temperature, np.random.default_rng(seed), continues)
 
-    def warm_up(self, progress: Progress | None = None, *, lengths: Sequence[int] = _WARM_UP_LENGTHS) -> None:
-        """Compiles what generating needs under the current policy and threads: for any prompt, or for `lengths`."""
-        # Layers of the same formats share their kernels. The last sees only one token, so it runs twice.
+    def warm_up(self, progress: Progress | None = None, *, prompt_tokens: int | None = None) -> None:
+        """Compiles what any prompt needs, or one of a given length, under the current policy and threads."""
+        lengths: Sequence[int] = _WARM_UP_LENGTHS
+        if prompt_tokens is not None:
+            lengths = (1, min(prompt_tokens, CHUNK_TOKENS), prompt_tokens % CHUNK_TOKENS)
+        lengths = sorted({min(length, self.config.context) for length in lengths} - {0})
+        # Layers of one kind share their kernels. The last layer sees only one token, so one more follows.
         kinds = {
-            tuple(part.weight.spec for part in (*x.qkv, *x.output, *x.gate_up, *x.down))
-            + (window is None,): (x, window)
-            for x, window in zip(self.weights.layers, self.config.windows, strict=True)
+            (window, *(part.weight.spec for part in layer.linears)): (layer, window)
+            for layer, window in zip(self.weights.layers, self.config.windows, strict=True)
         }
-        layers, windows = zip(*kinds.values(), *list(kinds.values())[-1:], strict=True)
-        config, weights = (
-            dataclasses.replace(self.config, windows=windows),
-            dataclasses.replace(self.weights, layers=list(layers)),
+        layers, windows = zip(
+            *kinds.values(), (self.weights.layers[-1], self.config.windows[-1]), strict=True
         )
-        for done, length in enumerate(lengths):
-            if progress:
-                progress(done, len(lengths))
-            Decoder(config, weights).feed([0] * length)
-        if progress and lengths:
-            progress(len(lengths), len(lengths))
+        config = dataclasses.replace(self.config, windows=windows)
+        weights = dataclasses.replace(self.weights, layers=list(layers))
+        progress = progress or _ignore
+        progress(0, len(lengths))
+        for done, length in enumerate(lengths, 1):
+            decoder = Decoder(config, weights)
+            decoder.feed([0] * length)
+            if length == 1:
+                decoder.step(0)
+            progress(done, len(lengths))
 
     def _checked(self, token_ids: Any) -> Array:
-        ids = as_numpy(token_ids, "token_ids") if is_array(token_ids) else np.asarray(token_ids)
+        try:
+            ids = as_numpy(token_ids, "token_ids") if is_array(token_ids) else np.asarray(token_ids)
+        except ValueError as error:
+            raise ArgumentError(f"token ids must be one sequence of integers: {error}") from None
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ArgumentError(
                 f"token ids must be one sequence of integers, got {ids.dtype} of shape {ids.shape}"
@@ -126,11 +152,21 @@ class Model:
         return ids
 
 
+def _ignore(done: int, total: int) -> None:
+    pass
+
+
 class Generation(Iterator[str]):
     """Pieces of text as they are made. Its attributes say how far it has come."""
 
     def __init__(
-        self, model: Model, ids: Array, limit: int, temperature: float, rng: np.random.Generator
+        self,
+        model: Model,
+        ids: Array,
+        limit: int,
+        temperature: float,
+        rng: np.random.Generator,
+        continues: bool,
     ) -> None:
         self.prompt_tokens = len(ids)
         self.token_ids: list[int] = []
@@ -138,7 +174,7 @@ class Generation(Iterator[str]):
         self.step_seconds: list[float] = []
         self._temperature, self._rng = temperature, rng
         self._context = contextvars.copy_context()
-        self._pieces = self._decoded(model.text, self._tokens(model, ids, limit))
+        self._pieces = model.text.stream(self._tokens(model, ids, limit), ids.tolist() if continues else [])
 
     def __next__(self) -> str:
         return self._context.run(next, self._pieces)
@@ -165,11 +201,3 @@ class Generation(Iterator[str]):
         with np.errstate(over="ignore"):
             reach = np.cumsum(np.exp((logits - logits[best]).astype(np.float64) / self._temperature))
         return int(np.searchsorted(reach, self._rng.random() * reach[-1], side="right"))
-
-    @staticmethod
-    def _decoded(text: Text, tokens: Iterator[int]) -> Iterator[str]:
-        """A token may hold part of a character, so text comes only once it is whole."""
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(skip_special_tokens=True)
-        return filter(None, (stream.step(text.tokenizer, token) for token in tokens))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-import jinja2
 import jinja2.sandbox
 from tokenizers import Tokenizer
 
@@ -18,6 +18,10 @@ from tegula.llm import gguf_tokenizer
 from tegula.quant import Checkpoint, files
 
 Messages = Sequence[Mapping[str, Any]]
+
+_BROKEN = "\ufffd"
+# transformers' own tag marks the answers for training, and changes no text.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 @dataclass(frozen=True)
@@ -28,23 +32,43 @@ class Text:
     """The tokens that a template may name, such as `bos_token`."""
     stop_ids: frozenset[int]
 
-    def encode(self, prompt: str | Messages, chat: bool) -> list[int]:
-        if isinstance(prompt, str) and not (chat and self.template):
-            text, is_raw = prompt, True
-        else:
-            text, is_raw = (
-                self._render([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt),
-                False,
-            )
+    def encode(self, prompt: str | Messages, *, chat: bool) -> list[int]:
+        """Messages always go through the chat template, which writes the special tokens itself."""
+        if not prompt:
+            raise ArgumentError("the prompt is empty")
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ArgumentError("the prompt is not valid Unicode text") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=is_raw).ids)
+        if not (ids := self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids):
+            raise ArgumentError("the prompt has no tokens")
+        return list(ids)
+
+    def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
+        """Text as soon as its characters are whole: a token may hold only some of a character's bytes.
+
+        Tokens are decoded after the ones before them, which decide whether a leading space is kept.
+        """
+        old, new, piece = list(before), [], ""
+        for token in tokens:
+            new.append(token)
+            known, text = self.tokenizer.decode(old), self.tokenizer.decode(old + new)
+            # One bad byte in a run of byte tokens spoils the characters before it too.
+            piece = text[len(known) :] if text.startswith(known) else self.tokenizer.decode(new)
+            if piece and not piece.endswith(_BROKEN):
+                yield piece
+                old, new, piece = new, [], ""
+        if piece:
+            yield piece
 
     def _render(self, messages: Messages) -> str:
         if self.template is None:
             raise ArgumentError("this model has no chat template; pass the prompt as a string")
+        if not isinstance(messages, Sequence) or not all(isinstance(each, Mapping) for each in messages):
+            raise ArgumentError("a prompt is a string, or a list of messages with a role and a content")
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -54,10 +78,15 @@ class Text:
         )
         helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return sandbox.from_string(self.template).render(
+            source = _GENERATION_TAG.sub(
+                lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.template
+            )
+            return sandbox.from_string(source).render(
                 messages=messages, add_generation_prompt=True, **helpers, **self.special
             )
-        except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
+        except ArgumentError:
+            raise
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise CheckpointError(f"the model's chat template failed: {error}") from None
 
 
@@ -67,9 +96,8 @@ def _refuse(message: str) -> NoReturn:
 
 def read_text(checkpoint: Checkpoint) -> Text:
     if not checkpoint.metadata:
-        return _from_folder(
-            checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent, checkpoint.config
-        )
+        folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+        return _from_folder(folder, checkpoint.config)
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in checkpoint.metadata.items()}
     try:
         tokenizer = gguf_tokenizer.build(fields)
@@ -98,25 +126,20 @@ def _from_folder(folder: Path, config: Mapping[str, Any]) -> Text:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = optional("tokenizer_config.json")
-    named = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()
-    }
-    special = {
-        name: token for name, token in named.items() if name.endswith("_token") and isinstance(token, str)
-    }
-    template = (
-        _read(own_file)
-        if (own_file := folder / "chat_template.jinja").exists()
-        else settings.get("chat_template")
-    )
+    special = {}
+    for name, value in (optional("special_tokens_map.json") | settings).items():
+        token = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(token, str):
+            special[name] = token
+    own_file = folder / "chat_template.jinja"
+    template = _read(own_file) if own_file.exists() else settings.get("chat_template")
     if isinstance(template, list):
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+        template = next(defaults, {}).get("template")
     stops = [optional("generation_config.json").get("eos_token_id"), config.get("eos_token_id")]
     stops.append(tokenizer.token_to_id(special.get("eos_token", "")))
     listed = (number for each in stops for number in (each if isinstance(each, list) else [each]))
-    return Text(
-        tokenizer, template, special, frozenset(number for number in listed if isinstance(number, int))
-    )
+    return Text(tokenizer, template, special, frozenset(number for number in listed if type(number) is int))
 
 
 def _read(path: Path) -> str:

@@ -16,7 +16,7 @@ from tegula.llm.config import Config
 from tegula.quant import Checkpoint, PackedSpec, PackedWeight
 
 Progress = Callable[[int, int], None]
-"""Takes the number of layers that are done, and the number of all."""
+"""Takes the number of steps that are done, and the number of all."""
 
 _GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -51,6 +51,10 @@ class Layer:
     gate_up: Projection
     down: Projection
 
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.qkv, *self.output, *self.gate_up, *self.down]
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -59,31 +63,45 @@ class Weights:
     final_norm: Array
     head: Projection
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(part.weight.layout for layer in self.layers for part in (*layer.linears, *self.head))
+
 
 def read_weights(checkpoint: Checkpoint, config: Config, quantize: str | None, progress: Progress) -> Weights:
-    reader = _Reader(checkpoint, quantize)
-    embedding = reader.matrix("model.embed_tokens", config.vocabulary, config.hidden)
-    layers = []
-    for number in range(len(config.windows)):
-        layers.append(_read_layer(reader, config, f"model.layers.{number}"))
-        progress(number + 1, len(config.windows))
-    if reader.has(f"model.layers.{len(layers)}.input_layernorm.weight"):
+    reader, depth = _Reader(checkpoint, quantize), len(config.windows)
+    last, beyond = (reader.has(f"model.layers.{n}.input_layernorm.weight") for n in (depth - 1, depth))
+    if beyond or not last:
         raise CheckpointError(
-            f"{checkpoint.path} has more layers than the {len(layers)} that its config names"
+            f"{checkpoint.path} has {'more' if beyond else 'fewer'} layers than the {depth} of its config"
         )
-    head = (
-        [Linear(embedding, None)]
-        if config.tied
-        else reader.projection(config.hidden, {"lm_head": config.vocabulary})
-    )
+    final_norm = reader.vector("model.norm.weight", config.hidden)
+    embedding = reader.matrix("model.embed_tokens", config.vocabulary, config.hidden)
+    head = [Linear(embedding, None)]
+    # As in transformers, a head that is stored wins over the config. Some tools store a mere copy.
+    if reader.has("lm_head.weight") or not config.tied:
+        stored = reader.projection(config.hidden, {"lm_head": config.vocabulary})
+        head = head if stored[0].bias is None and _are_equal(stored[0].weight, embedding) else stored
+        del stored
+    layers = []
+    for number in range(depth):
+        layers.append(_read_layer(reader, config, f"model.layers.{number}"))
+        progress(number + 1, depth)
     if reader.unquantized:
         count, example = len(reader.unquantized), reader.unquantized[0]
         warnings.warn(
             f"{count} matrices do not fit {quantize} and stay as they are; {example}",
             TegulaWarning,
-            stacklevel=3,
+            stacklevel=2,
         )
-    return Weights(embedding, layers, reader.vector("model.norm.weight", config.hidden), head)
+    return Weights(embedding, layers, final_norm, head)
+
+
+def _are_equal(a: PackedWeight, b: PackedWeight) -> bool:
+    if a.spec != b.spec:
+        return False
+    pairs = ((x, y) for x, y in zip(a.fields, b.fields, strict=True) if x is not None and y is not None)
+    return all(p.tobytes() == q.tobytes() for x, y in pairs for p, q in zip(x, y, strict=True))
 
 
 def _read_layer(reader: _Reader, config: Config, prefix: str) -> Layer:
@@ -145,15 +163,13 @@ class _Reader:
         for name, size in outputs.items():
             weight = self.matrix(name, size, inputs)
             bias = self.vector(f"{name}.bias", size) if self.has(f"{name}.bias") else None
-            if (
-                parts
-                and (parts[-1].bias is None) == (bias is None)
-                and (fused := quant.concatenate([parts[-1].weight, weight]))
-            ):
-                earlier = parts.pop().bias
-                weight, bias = (
-                    fused,
-                    None if bias is None or earlier is None else np.concatenate([earlier, bias]),
-                )
             parts.append(Linear(weight, bias))
+            if len(parts) > 1 and (fused := _fused(*parts[-2:])):
+                parts[-2:] = [fused]
         return parts
+
+
+def _fused(first: Linear, second: Linear) -> Linear | None:
+    biases = [part.bias for part in (first, second) if part.bias is not None]
+    weight = None if len(biases) == 1 else quant.concatenate([first.weight, second.weight])
+    return None if weight is None else Linear(weight, np.concatenate(biases) if biases else None)

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+from llm import tiny
+
+import tegula
+from tegula import cache, dispatch, llm
+
+PROMPT = "Why is the sky blue?"
+
+
+def tokens(model, *arguments, **options):
+    answer = model.generate(*arguments, **options)
+    list(answer)
+    return answer.token_ids
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_greedy_text_is_that_of_transformers(folder, chat):
+    tokenizer, messages = tiny.wrapped(tiny.byte_level()), [{"role": "user", "content": PROMPT}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True) if chat else tokenizer(PROMPT)
+    ids = ids["input_ids"]
+    theirs = tiny.make().generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[0, len(ids) :]
+    answer = llm.load(folder).generate(PROMPT, 20, chat=chat)
+    assert "".join(answer) == tokenizer.decode(theirs, skip_special_tokens=True)
+    assert (answer.prompt_tokens, answer.token_ids) == (len(ids), theirs.tolist())
+
+
+def test_a_folder_with_only_a_gguf_file_answers_like_its_original(folder, tmp_path):
+    (alone := tmp_path / "alone").mkdir()
+    tiny.write_gguf(tiny.make(), alone / "m.gguf")
+    assert (
+        "".join(llm.load(alone).generate(PROMPT, 12)) == "".join(llm.load(folder).generate(PROMPT, 12)) != ""
+    )
+
+
+def test_a_seed_repeats_a_sample_and_a_tiny_temperature_is_greedy(folder):
+    model = llm.load(folder)
+    first, again, other = (tokens(model, PROMPT, 10, 1.0, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert tokens(model, PROMPT, 10, 1e-320) == tokens(model, PROMPT, 10) != first
+
+
+def test_samples_follow_the_softmax_at_their_temperature(folder):
+    model = llm.load(folder)
+    scores = torch.tensor(model.logits(model.text.encode("sky", chat=False))[-1])
+    drawn = [x for seed in range(400) for x in tokens(model, "sky", 1, 0.5, seed=seed, chat=False)]
+    chances = torch.softmax(scores / 0.5, 0).numpy()
+    assert abs(np.bincount(drawn, minlength=384) / 400 - chances).max() < 0.06 < chances.max() / 2
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json", "gguf"])
+def test_a_stop_token_ends_the_answer_wherever_it_is_named(folder, tmp_path, file):
+    free = tokens(llm.load(folder), PROMPT, 10)
+    stop = free[5]
+    if file == "gguf":
+        folder = tiny.write_gguf(
+            tiny.make(), tmp_path / "m.gguf", extras={"tokenizer.ggml.eot_token_id": stop}
+        )
+    elif file == "tokenizer_config.json":
+        tiny.edit_json(folder / file, eos_token={"content": tiny.byte_level().id_to_token(stop)})
+    else:
+        tiny.edit_json(folder / file, eos_token_id=stop if file == "config.json" else [2, stop])
+    assert tokens(llm.load(folder), PROMPT, 10) == free[: free.index(stop)]
+
+
+def test_an_answer_ends_with_its_limit_or_the_context(folder):
+    model = llm.load(folder)
+    assert [len(tokens(model, PROMPT, limit)) for limit in (0, 1, 7)] == [0, 1, 7]
+    answer = model.generate(PROMPT, 1000)
+    list(answer)
+    assert answer.prompt_tokens + len(answer.token_ids) - 1 == model.config.context
+
+
+def test_two_answers_of_one_model_can_be_read_in_turns(folder):
+    model = llm.load(folder)
+    alone = [list(model.generate(prompt, 10)) for prompt in ("sky", "air")]
+    in_turns = zip(model.generate("sky", 10), model.generate("air", 10), strict=False)
+    assert list(in_turns) == list(zip(*alone, strict=False))
+
+
+def test_an_answer_keeps_the_policy_under_which_it_was_asked(folder):
+    model = llm.load(folder)
+    with dispatch.policy(max_error=0, strict=True):
+        impossible = model.generate(PROMPT, 1)
+    with pytest.raises(dispatch.NoKernelError):
+        next(impossible)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": "\udcff"}, "not valid Unicode"),
+        ({"prompt": [1, 2]}, "list of messages"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"seed": -1}, "seed"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": np.nan}, "temperature"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_text_is_asked_for(folder, options, message):
+    with pytest.raises(tegula.errors.ArgumentError, match=message):
+        llm.load(folder).generate(**{"prompt": PROMPT} | options)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("quantize", "error"), [(None, None), ("q4_0", None), ("q4_0", 0.02)])
+def test_after_a_warm_up_no_prompt_compiles_even_on_many_threads(tmp_path, monkeypatch, quantize, error):
+    theirs = tiny.make("qwen2", max_position_embeddings=4096, use_sliding_window=True, max_window_layers=1)
+    model, threads = llm.load(tiny.save(theirs, tmp_path / "m"), quantize), tegula.get_num_threads()
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path / "cache"))
+    cache.evict()
+    tegula.set_num_threads(7)
+    try:
+        with dispatch.policy(max_error=error):
+            model.warm_up()
+            with cache.forbid_compiles():
+                for length in (*range(1, 70), 100, 513, 515, 1023, 1300, 2100):
+                    answer = model.generate("~" * length, 3, chat=False)
+                    list(answer)
+                    assert answer.prompt_tokens == length
+    finally:
+        tegula.set_num_threads(threads)
