@@ -226,7 +226,7 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
     def products(call: Call) -> Iterator[tuple[Family, Shape]]:
         average = call.sizes["M"] * call.sizes["top_k"] / max(1, call.sizes["E"])
         rows = (
-            1 if call.sizes["M"] == 1 or average < _ROWS_WORTH_GROUPING else max(8, math.ceil(1.5 * average))
+            1 if call.sizes["M"] == 1 or average < _ROWS_WORTH_GROUPING else max(16, math.ceil(1.5 * average))
         )
         for role, stack in _stacks(call).items():
             if family := family_for(role, stack):

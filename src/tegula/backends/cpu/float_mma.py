@@ -13,7 +13,7 @@ from tegula.compiler.ir import Op
 
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
-_CACHED_BYTES = 16 << 10
+_CACHED_BYTES, _CACHED_SCRATCH_BYTES = 16 << 10, 32 << 10
 _UNROLLED_DEPTH = 4
 
 
@@ -61,11 +61,12 @@ def _outer_products(product: Product, lanes: int) -> None:
         y = _packed(product, first, count, block[1], depth) if packs else _shifted(product, first)
 
         def microkernel(rows: list[Index], column: Index, columns: int) -> None:
-            for lookahead in lookaheads:
-                lookahead.advance()
+            streams = [stream for lookahead in lookaheads if (stream := lookahead.advance())]
             totals = product.start(rows, first.plus(column), columns)
 
             def step(position: list[Index], _: list[int]) -> None:
+                for stream in streams:
+                    stream(position[0])
                 line = y(along((position[0], column), 1, columns)).to(element)
                 for total, row in zip(totals, rows, strict=True):
                     total.set(x((row, position[0])).fma(line, total.get()))
@@ -92,15 +93,22 @@ def _reads_well(product: Product, block: tuple[int, int]) -> bool:
     y, plan = product.y, product.tiles.plan
     if product.cheapest_axis(y) != 1:
         return False
-    if product.rows <= block[0] or not product.is_plain(y):
-        return product.rows <= block[0]
+    if product.rows <= block[0]:
+        return True
+    if not product.is_plain(y):
+        return False
     downwards = along(layout.origin(y), len(y.shape) - 2, min(2, product.depth))
     steps = [
         layout.memory_steps(source, at, source in plan.stored)
         for source, at in layout.sources(plan, y, downwards)
     ]
     reach = max((2**40 if each is None else each[-1] for each in steps), default=0) * y.dtype.itemsize
-    return reach <= block[1] * y.dtype.itemsize or reach * product.depth <= _CACHED_BYTES
+    limit = _CACHED_BYTES if plan.is_fused(y) else _CACHED_SCRATCH_BYTES
+    # Panels of an array may compete for the same cache sets, which many passes over them would feel.
+    is_in_panels = reach <= block[1] * y.dtype.itemsize and (
+        product.rows <= 8 * block[0] or not plan.is_fused(y)
+    )
+    return is_in_panels or reach * product.depth <= limit and y.size * y.dtype.itemsize <= 2 * limit
 
 
 def _packed(product: Product, first: Index, count: int, width: int, depth: Val | None) -> Source:

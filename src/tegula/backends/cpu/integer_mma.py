@@ -128,9 +128,11 @@ class _Multiplication:
         ]
 
     def _pinned(self, partial: Val) -> Val:
-        """Keeps LLVM from regrouping the sums, which makes every product live at once and spills them."""
+        """Keeps LLVM from regrouping or reordering the sums, either of which spills the operands."""
         register = "v" if self.tiles.target.has("avx512bw") else "x" if self.tiles.target.is_x86 else "w"
-        return partial.code.emit(partial.ty, f'call {partial.ty} asm "", "={register},0"({partial})')
+        return partial.code.emit(
+            partial.ty, f'call {partial.ty} asm sideeffect "", "={register},0"({partial})'
+        )
 
     def _quads(self, at: Index, column: Index, count: int) -> list[Val]:
         lanes = range(_QUAD * self.lanes)

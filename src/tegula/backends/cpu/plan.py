@@ -73,7 +73,18 @@ class Plan:
                 stored.update(value for value in _tiles(body.params + body.results) if value.block is body)
             elif op.kind == "reshape" and _has_ragged_rows(op):
                 stored.add(op.operands[0])
+            elif op.kind == "mma" and op.result.dtype.is_float:
+                stored.update(self._worth_preparing(op))
         return stored
+
+    def _worth_preparing(self, mma: Op) -> Iterator[Value]:
+        """Operands from outside the loop, which the product would otherwise convert or repack in every turn."""
+        for side, operand in enumerate(mma.operands[:2]):
+            source = operand
+            while source.kind in ir.SHAPE_OPS:
+                source = source.operands[0]
+            if self._enclosing_loop(operand, mma) and (side == 1 or source.kind != "load"):
+                yield operand
 
     def fuses(self, reader: Reader) -> bool:
         return isinstance(reader, Op) and reader.kind in FUSABLE and self.is_fused(reader.result)

@@ -13,6 +13,8 @@ from tegula.backends.cpu.memory import CACHE_LINE, Window, register_type
 from tegula.backends.cpu.tiles import Source, Tiles
 from tegula.compiler.ir import Op, Value
 
+_LONGEST_BURST = 16
+
 Microkernel = Callable[[list[Index], Index, int], None]
 """Takes the rows of a register block, its first column, and its number of columns."""
 
@@ -154,15 +156,31 @@ class Lookahead:
         self._order = sorted(range(len(window.shape)), key=lambda axis: window.strides[axis] != 1)
         self._share = -(-math.prod(self._counts) // calls)
         self._done = Slot(code, I64, code.const(0))
+        self._depth, row = product.depth, self._counts[self._order[0]]
+        # A long burst would stall the multiplies behind it, so it is spread over the steps along K.
+        self._is_spread = _LONGEST_BURST < self._share <= row and self._blocks[self._order[0]] > 1
+        if self._is_spread:
+            self._share = next(share for share in range(self._share, row + 1) if row % share == 0)
 
-    def advance(self) -> None:
-        code, done = self._code, self._done.get()
-        with code.counting(done, (done + self._share).at_most(math.prod(self._counts))) as number:
-            indices: list[Index] = [ZERO] * len(self._counts)
-            rest = number.to(U64)
-            for axis in self._order:
-                count = self._counts[axis]
-                indices[axis] = Index.of((rest % count).to(I64), count).times(self._blocks[axis])
-                rest /= count
-            memory.prefetch(self._window.address(indices).offset(self._step), level=2)
+    def advance(self) -> Callable[[Index], None] | None:
+        """Called once for each register block. It may give a function to call with each step along K."""
+        code, done, lines = self._code, self._done.get(), math.prod(self._counts)
         self._done.set(done + self._share)
+        if self._is_spread:
+            start, pace = (
+                self._address(done.at_most(lines - self._share)),
+                -(-self._share * CACHE_LINE // self._depth),
+            )
+            return lambda position: memory.prefetch(start.offset(position.first(code) * pace), level=2)
+        with code.counting(done, (done + self._share).at_most(lines)) as number:
+            memory.prefetch(self._address(number), level=2)
+        return None
+
+    def _address(self, line: Val) -> Val:
+        indices: list[Index] = [ZERO] * len(self._counts)
+        rest = line.to(U64)
+        for axis in self._order:
+            count = self._counts[axis]
+            indices[axis] = Index.of((rest % count).to(I64), count).times(self._blocks[axis])
+            rest /= count
+        return self._window.address(indices).offset(self._step)

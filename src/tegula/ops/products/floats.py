@@ -16,6 +16,8 @@ from tegula.quant.layout import PANEL, Fields, Layout
 from tegula.quant.weight import DENSE_PANELS
 
 _DOT_PRODUCT_ROWS = 16
+# Up to so many rows a packed weight is read where it lies, while the next part is prefetched.
+_STREAMING_ROWS = (12, 18, 48)
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,8 @@ def _packed_configs(shape: Shape) -> list[Config]:
     widest = PANEL * DENSE_PANELS
     if shape.rows <= 4:
         shapes = [(max(1, shape.rows), widest if shape.rows <= 1 else widest // 2)]
-    elif shape.rows <= 24 or len(shape.weight.shape) > 2:
-        shapes = [(24 if shape.rows <= 24 else 96, widest)]
+    elif shape.rows <= _STREAMING_ROWS[-1] or len(shape.weight.shape) > 2:
+        shapes = [(next((rows for rows in _STREAMING_ROWS if rows >= shape.rows), 96), widest)]
     else:
         shapes = tall_tiles(shape.rows, shape.columns)[:3]
     spans = dict.fromkeys(tiles.span_for(None, shape.padded_depth, limit) for limit in (384, 192))

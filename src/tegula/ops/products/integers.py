@@ -13,6 +13,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform, Precision
+from tegula.ops import views
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
 from tegula.quant import tiles
 from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
@@ -20,7 +21,6 @@ from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
 INT8_ERROR = 1.5e-2
 _REGISTER_ROWS = 4
 _PREFETCH_BYTES = 2048
-_ROUNDING_SPAN = 256
 
 
 class _Term(NamedTuple):
@@ -44,6 +44,11 @@ def _terms(layout: Layout, bits: int) -> tuple[_Term, ...]:
         values = values - whole * factor
         terms.append(_Term(tuple(int(entry) for entry in whole - whole.min()), -int(whole.min()), factor))
     return tuple(terms)
+
+
+@functools.cache
+def _rounding_span(depth: int) -> int:
+    return min((256, 192, 320), key=lambda span: -depth % span)
 
 
 @ct.kernel
@@ -79,14 +84,17 @@ class _OnIntegers:
 
     def rows(self, x: Array) -> Arrays:
         count, depth = len(x), -(-x.shape[1] // UNIT) * UNIT
+        # A tile in registers has no edge code. What its spare rows hold never reaches the output.
+        padded = count + (-count % self.tile[0] if self.tile[0] <= _REGISTER_ROWS else 0)
         # Rows a multiple of the page size apart would all compete for the same cache sets.
-        codes = np.empty((count, depth + 64), np.int8 if self.bits == 8 else np.int16)[:, :depth]
-        steps = np.empty((count, depth // self.group), np.float32)
-        sums = np.empty((count, depth // self.summed), np.float32)
+        codes = np.empty((padded, depth + 64), np.int8 if self.bits == 8 else np.int16)[:, :depth]
+        steps = np.empty((padded, depth // self.group), np.float32)
+        sums = np.empty((padded, depth // self.summed), np.float32)
+        span = _rounding_span(depth)
         _round_rows(
-            ct.partition(codes, (1, _ROUNDING_SPAN)),
-            ct.partition(steps, (1, _ROUNDING_SPAN // self.group)),
-            ct.partition(sums, (1, _ROUNDING_SPAN // self.summed)),
+            ct.partition(codes[:count], (1, span)),
+            ct.partition(steps[:count], (1, span // self.group)),
+            ct.partition(sums[:count], (1, span // self.summed)),
             x,
         )
         return codes, steps, sums
@@ -132,10 +140,8 @@ class _OnIntegers:
 
 
 def _configs(shape: Shape) -> list[Config]:
-    rows = max(1, shape.rows)
-    choices = (
-        [(rows, 32), (rows, 64)] if rows <= _REGISTER_ROWS else [(64, 768), (64, 384), (128, 512), (32, 768)]
-    )
+    rows = views.power_of_two(max(1, shape.rows))
+    choices = [(rows, 32), (rows, 64)] if rows <= _REGISTER_ROWS else [(64, 512), (64, 256), (128, 512)]
     sizes = dict.fromkeys(
         (height, tiles.span_for(shape.weight.layout, shape.padded_depth, limit)) for height, limit in choices
     )

@@ -1,0 +1,54 @@
+"""`linear` and `matmul` on floats."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from tegula import ops, quant
+from tegula.bench import harness
+from tegula.bench.harness import Result
+from tegula.runtime.arrays import as_torch
+
+_SIZE = 4096
+_MATMUL_SIZES = (256, 383, 512, 777, 1024, 1531, 2048, 4096)
+
+
+def run() -> Iterator[Result]:
+    torch = harness.peer("torch")
+    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    weight = draw((_SIZE, _SIZE))
+    packed = quant.pack(weight)
+    for rows, target in ((512, 0.95), (16, 1.7)):
+        x, out, expected = draw((rows, _SIZE)), *np.empty((2, rows, _SIZE), np.float32)
+        peers = {
+            "NumPy": partial(np.matmul, x, weight.T, out=expected),
+            "torch": partial(torch.mm, as_torch(x), as_torch(weight).T, out=as_torch(expected)),
+        }
+        work = f"f32 linear, packed, {rows}x{_SIZE}x{_SIZE}"
+        yield harness.compare(work, partial(ops.linear, x, packed, out=out), peers, target)
+        harness.check(work, out, expected, 1e-5)
+
+    for dtype in (ml_dtypes.bfloat16, np.float16):
+        x, half = draw((512, _SIZE)).astype(dtype), weight.astype(dtype)
+        left, right, work = as_torch(x), as_torch(half), f"{x.dtype} linear, 512x{_SIZE}x{_SIZE}"
+        converting = partial(lambda a, b: (a.float() @ b.float().T).to(a.dtype), left, right)
+        yield harness.compare(
+            work, partial(ops.linear, x, half), {"torch, by way of f32": converting}, 1.0, rounds=5
+        )
+        if dtype is ml_dtypes.bfloat16:
+            native = {"torch": partial(torch.nn.functional.linear, left, right)}
+            yield harness.compare(work, partial(ops.linear, x, half), native, 5, rounds=3)
+        harness.check(work, ops.linear(x, half), converting(), 1e-2)
+
+    squares = []
+    for size in _MATMUL_SIZES:
+        (a, b), (out, expected) = draw((2, size, size)), np.empty((2, size, size), np.float32)
+        peers = {
+            "NumPy": partial(np.matmul, a, b, out=expected),
+            "torch": partial(torch.mm, as_torch(a), as_torch(b), out=as_torch(expected)),
+        }
+        squares.append(harness.compare(str(size), partial(ops.matmul, a, b, out=out), peers, 0.9, rounds=3))
+        harness.check(f"matmul of size {size}", out, expected, 1e-5)
+    yield harness.geometric_mean(f"f32 matmul, sizes {_MATMUL_SIZES[0]} to {_MATMUL_SIZES[-1]}", squares, 0.9)

@@ -1,0 +1,52 @@
+"""Every GGUF file in the folder that `TEGULA_BENCH_MODELS` names, beside llama.cpp on the same file."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tegula import dispatch, llm
+from tegula.bench import harness, models
+from tegula.bench.harness import Result
+from tegula.bench.models import DECODE_TOKENS, PROMPT_TOKENS
+from tegula.ops.products.integers import INT8_ERROR
+from tegula.runtime import threads
+
+# Both sides round activations, each in its own way, and thirty layers spread the difference.
+_LOGIT_TOLERANCE = 0.2
+
+
+def measure(path: Path) -> Iterator[Result]:
+    count, library = threads.get_num_threads(), harness.peer("llama_cpp")
+    ours = llm.load(path)
+    ids = models.random_ids(ours.config.vocabulary, PROMPT_TOKENS)
+    options = {"n_ctx": 2 * PROMPT_TOKENS, "n_threads": count, "n_threads_batch": count, "verbose": False}
+    theirs = {
+        f"llama.cpp{', flash attention' * flash}": library.Llama(str(path), flash_attn=flash, **options)
+        for flash in (False, True)
+    }
+
+    def fed(pieces: list[list[int]]) -> dict[str, harness.Run]:
+        def feeder(llama: object) -> harness.Run:
+            return lambda: (llama.reset(), [llama.eval(piece) for piece in pieces])  # type: ignore[attr-defined]
+
+        return {name: feeder(llama) for name, llama in theirs.items()}
+
+    with dispatch.policy(max_error=INT8_ERROR):
+        steps = fed([[token] for token in ids[:DECODE_TOKENS]])
+        decoding = harness.compare(f"{path.name}, decoding", models.decode_run(ours), steps, 1.5, rounds=3)
+        prompt = harness.compare(f"{path.name}, a prompt", models.prompt_run(ours), fed([ids]), 1.7, rounds=3)
+        logits = ours.decoder().feed(ids)
+    context = next(iter(theirs.values())).ctx
+    expected = np.ctypeslib.as_array(library.llama_get_logits_ith(context, -1), logits.shape)
+    harness.check(path.name, logits, expected, _LOGIT_TOLERANCE)
+    yield from (decoding.per(DECODE_TOKENS), prompt)
+
+
+def run() -> Iterator[Result]:
+    folder = os.environ.get("TEGULA_BENCH_MODELS")
+    if not folder:
+        raise harness.MissingPeer("TEGULA_BENCH_MODELS names no folder of GGUF files")
+    for path in sorted(Path(folder).glob("*q[0-9]*.gguf")):
+        yield from measure(path)

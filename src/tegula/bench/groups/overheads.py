@@ -1,0 +1,75 @@
+"""What a launch, a replay, an op call and a new process cost."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import tegula
+import tegula.tile as ct
+from tegula import ops
+from tegula.bench import harness, user_kernels
+from tegula.bench.harness import Result
+
+_CALLS = 1000
+_FIRST_OP = "import numpy, tegula; tegula.ops.rms_norm(numpy.ones((4, 64), 'float32'))"
+
+
+def _repeated(run: harness.Run) -> harness.Run:
+    def many() -> None:
+        for _ in range(_CALLS):
+            run()
+
+    return many
+
+
+def run() -> Iterator[Result]:
+    torch = harness.peer("torch")
+    a, b, c = (np.full(8, number, np.float32) for number in (1, 2, 0))
+    left, right = torch.from_numpy(a), torch.from_numpy(b)
+    tiny_add = {"torch.add": _repeated(lambda: torch.add(left, right))}
+
+    launch = _repeated(lambda: ct.launch(None, (1,), user_kernels.add, (a, b, c, 8)))
+    yield harness.compare("a cached launch", launch, tiny_add, 1 / 1.5).per(_CALLS)
+    with tegula.capture() as graph:
+        launch()
+    c[:] = 0
+    yield harness.compare("a replayed launch", graph.replay, tiny_add, 2).per(_CALLS)
+    harness.check("add", c, a + b, 0)
+
+    x, weight = np.random.default_rng(0).standard_normal((2, 4, 64), np.float32)
+    tensors, functional = (torch.from_numpy(x), torch.from_numpy(weight)), torch.nn.functional
+    gain, gain_tensor = weight[0], tensors[1][0]
+    calls = {
+        "linear": (lambda: ops.linear(x, weight), lambda: functional.linear(*tensors)),
+        "rms_norm": (
+            lambda: ops.rms_norm(x, gain),
+            lambda: functional.rms_norm(tensors[0], (64,), gain_tensor, 1e-6),
+        ),
+    }
+    for name, (ours, theirs) in calls.items():
+        yield harness.compare(
+            f"a cached call of {name}, 4x64", _repeated(ours), {"torch": _repeated(theirs)}, 0.5
+        ).per(_CALLS)
+        harness.check(name, ours(), theirs(), 1e-5)
+
+    yield _alternating()
+    python = partial(subprocess.run, check=True)
+    first_op, import_torch = (
+        partial(python, [sys.executable, "-c", code]) for code in (_FIRST_OP, "import torch")
+    )
+    yield harness.compare("a new process's first op", first_op, {"import torch": import_torch}, 2, rounds=3)
+
+
+def _alternating() -> Result:
+    torch, size = harness.peer("torch"), 1 << 18
+    a, b, c = np.ones((3, size), np.float32)
+    x, y = torch.ones(size), torch.empty(size)
+    ours = partial(user_kernels.add.run, (size // 4096,), (a, b, c, 4096))
+    theirs = partial(torch.mul, x, 2, out=y)
+    together, *alone = harness.in_turns([lambda: (ours(), theirs()), ours, theirs], rounds=15, pause=0.02)
+    harness.check("add", c, a + b, 0)
+    apart = [sum(pair) for pair in zip(*alone, strict=True)]
+    return harness.result_of("a kernel and a torch op, alternating", "each alone", together, apart, 1 / 1.15)
