@@ -1,7 +1,7 @@
 """What `attention` means and costs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,52 @@ DECODE_QUERIES = 4
 Window = tuple[int | None, int | None] | None
 
 
-def _reference(
+class Head(NamedTuple):
+    queries: tuple[int, int]
+    keys: tuple[int, int, slice]
+    weights: Array
+    slopes: Any
+    """The derivative of each score by its product of a query and a key."""
+
+
+def heads_of(
+    q: Array,
+    k: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    lengths: Array | None = None,
+) -> Iterator[Head]:
+    """Each head's softmax weights in float64, with its places in `q` and in `k`."""
+    batches, heads, queries, size = q.shape
+    left, right = (np.inf if side is None else side for side in window or (None, None))
+    for batch, head in np.ndindex(batches, heads):
+        length = k.shape[2] if lengths is None else int(lengths[batch])
+        keys = batch, head // (heads // k.shape[1]), slice(length)
+        slopes: Any = size**-0.5 if scale is None else scale
+        scores = q[batch, head].astype(np.float64) @ k[keys].astype(np.float64).T * slopes
+        distance = np.arange(length) - (np.arange(queries)[:, None] + length - queries)
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+            slopes *= 1 - (scores / softcap) ** 2
+        if alibi is not None:
+            scores += float(alibi[head]) * distance
+        if mask is not None:
+            own = np.broadcast_to(mask, (batches, heads, queries, k.shape[2]))[batch, head, :, :length]
+            scores = np.where(own, scores, -np.inf) if own.dtype == bool else scores + own.astype(np.float64)
+        scores = np.where(
+            (distance >= -left) & (distance <= (min(0, right) if causal else right)), scores, -np.inf
+        )
+        peak = scores.max(axis=1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        total = weights.sum(axis=1, keepdims=True)
+        yield Head((batch, head), keys, weights / np.where(total == 0, 1, total), slopes)
+
+
+def reference(
     q: Array,
     k: Array,
     v: Array,
@@ -30,28 +75,9 @@ def _reference(
     alibi: Array | None = None,
     lengths: Array | None = None,
 ) -> Array:
-    batches, heads, queries, size = q.shape
-    y = np.zeros((batches, heads, queries, v.shape[3]))
-    left, right = (np.inf if side is None else side for side in window or (None, None))
-    for batch, head in np.ndindex(batches, heads):
-        length = k.shape[2] if lengths is None else int(lengths[batch])
-        keys, values = (x[batch, head // (heads // k.shape[1]), :length].astype(np.float64) for x in (k, v))
-        scores = q[batch, head].astype(np.float64) @ keys.T * (size**-0.5 if scale is None else scale)
-        distance = np.arange(length) - (np.arange(queries)[:, None] + length - queries)
-        if softcap is not None:
-            scores = softcap * np.tanh(scores / softcap)
-        if alibi is not None:
-            scores += float(alibi[head]) * distance
-        if mask is not None:
-            own = np.broadcast_to(mask, (batches, heads, queries, k.shape[2]))[batch, head, :, :length]
-            scores = np.where(own, scores, -np.inf) if own.dtype == bool else scores + own.astype(np.float64)
-        scores = np.where(
-            (distance >= -left) & (distance <= (min(0, right) if causal else right)), scores, -np.inf
-        )
-        peak = scores.max(axis=1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
-        total = weights.sum(axis=1, keepdims=True)
-        y[batch, head] = weights @ values / np.where(total == 0, 1, total)
+    y = np.zeros((*q.shape[:3], v.shape[3]))
+    for head in heads_of(q, k, mask, causal, scale, window, softcap, alibi, lengths):
+        y[head.queries] = head.weights @ v[head.keys].astype(np.float64)
     return y
 
 
@@ -60,7 +86,7 @@ def _check_lengths(q: Array, k: Array, v: Array, *, lengths: Array | None = None
         contracts.values_within("attention", "lengths", lengths, 0, k.shape[2])
 
 
-def _cost(call: Call) -> Cost:
+def cost(call: Call) -> Cost:
     sizes = call.sizes
     hidden = min(sizes["Sq"], sizes["Sk"]) ** 2 / 2 if "causal" in call.features else 0
     pairs = sizes["B"] * sizes["Hq"] * (sizes["Sq"] * sizes["Sk"] - hidden)
@@ -92,9 +118,32 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield inputs("float32", 1, 1, 5, 0, 16)
 
 
+def check_heads(q: Spec, name: str, shared: int) -> None:
+    heads = q.shape[1]
+    if heads % max(shared, 1) or (heads and not shared):
+        raise InvalidCall(Code.DIMENSIONS, f"the {shared} heads of `{name}` must divide the {heads} of `q`")
+    if not q.shape[3]:
+        raise InvalidCall(Code.DIMENSIONS, f"`q` must have a head size of 1 or more, got the shape {q.shape}")
+
+
+def check_scoring(q: Spec, scale: Any, window: Any, softcap: Any, alibi: Any) -> None:
+    if alibi is not None:
+        contracts.shaped("alibi", alibi, FLOATS, q.shape[1:2])
+    contracts.number("scale", 1 if scale is None else scale)
+    contracts.number("softcap", 1 if softcap is None else softcap, above=0)
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if window is not None and not (
+        is_pair and all(side is None or (type(side) is int and side >= 0) for side in window)
+    ):
+        raise InvalidCall(
+            Code.ARGUMENT,
+            f"`window` must be (left, right), each None or a count of 0 or more; got {window!r}",
+        )
+
+
 @dispatch.define(
-    reference=_reference,
-    cost=_cost,
+    reference=reference,
+    cost=cost,
     samples=_samples,
     regimes=("decode", "prompt"),
     check_values=_check_lengths,
@@ -126,29 +175,16 @@ def attention(
     v = contracts.array("v", v, [k.dtype.name], rank=4)
     (batches, heads, queries, size), (_, shared, keys, _) = q.shape, k.shape
     contracts.shaped("k", k, [k.dtype.name], (batches, shared, keys, size))
-    contracts.shaped("v", v, [k.dtype.name], (batches, shared, keys, v.shape[3]))
-    if heads % max(shared, 1) or (heads and not shared) or not size:
-        message = f"the {shared} heads of `k` must divide the {heads} of `q`, and their size, {size}, must not be zero"
-        raise InvalidCall(Code.DIMENSIONS, message)
+    contracts.shaped("v", v, [k.dtype.name], (batches, shared, keys, max(v.shape[3], 1)))
+    check_heads(q, "k", shared)
     if mask is not None:
         contracts.broadcastable(
             "mask", contracts.array("mask", mask, ("bool", *FLOATS)), (batches, heads, queries, keys)
         )
-    if alibi is not None:
-        contracts.shaped("alibi", alibi, FLOATS, (heads,))
     if lengths is not None:
         contracts.shaped("lengths", lengths, INTEGERS, (batches,))
     contracts.flag("causal", causal)
-    contracts.number("scale", 1 if scale is None else scale)
-    contracts.number("softcap", 1 if softcap is None else softcap, above=0)
-    is_pair = isinstance(window, tuple) and len(window) == 2
-    if window is not None and not (
-        is_pair and all(side is None or (type(side) is int and side >= 0) for side in window)
-    ):
-        raise InvalidCall(
-            Code.ARGUMENT,
-            f"`window` must be (left, right), each None or a count of 0 or more; got {window!r}",
-        )
+    check_scoring(q, scale, window, softcap, alibi)
     sizes = {"B": batches, "Hq": heads, "Hkv": shared, "Sq": queries, "Sk": keys, "D": size, "Dv": v.shape[3]}
     given = (mask, causal or None, window, softcap, alibi, lengths)
     features = frozenset(name for name, value in zip(FEATURES, given, strict=True) if value is not None)

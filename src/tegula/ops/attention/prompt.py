@@ -5,16 +5,54 @@ are read where they lie, and the softmax runs down columns with no sums across l
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, tile_kernel
-from tegula.ops.attention import softmax
-from tegula.ops.attention.contract import FEATURES, attention
+from tegula.ops import activations, loading, tile_kernel
+from tegula.ops.attention import paged, softmax
+from tegula.ops.attention.keys import keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
 
-_TRANSPOSED = (0, 1, 3, 2)
+
+class Queries(NamedTuple):
+    """Tile number `block` of one head's queries, as it meets tiles of `keys` keys."""
+
+    options: Options
+    q: ct.Array
+    batch: Any
+    head: Any
+    block: Any
+    length: ct.Tile
+    keys: int
+    count: int
+
+    @property
+    def first(self) -> Any:
+        return self.block * self.count + self.length - self.q.shape[2]
+
+    def rows_of(self, array: ct.Array, size: int) -> ct.Tile:
+        rows = loading.matrix(array, (self.batch, self.head, self.block, 0), (self.count, size), (2, 3))
+        return rows.astype(activations.working_dtype(array.dtype))
+
+    def scaled_columns(self, size: int) -> ct.Tile:
+        rows = self.rows_of(self.q, size)
+        return loading.kept(rows.transpose() * (self.options.scale * LOG2_E).astype(rows.dtype))
+
+    def visible_tiles(self) -> tuple[Any, Any]:
+        return softmax.visible_tiles(
+            self.options, self.first, self.first + self.count - 1, self.length, self.keys
+        )
+
+    def adjusted(self, scores: ct.Tile, turn: Any) -> ct.Tile:
+        options, mask = self.options, self.options.mask
+        if mask is not None:
+            index = self.batch, self.head, self.block, turn
+            mask = loading.matrix(mask, index, (self.count, self.keys), (2, 3)).transpose()
+        slope = None if options.alibi is None else ct.load(options.alibi, self.head, ())
+        places = turn * self.keys + ct.arange(self.keys, dtype=ct.int32)[:, None]
+        positions = self.first + ct.arange(self.count, dtype=ct.int32)[None, :]
+        return softmax.adjusted(options, scores, places, positions, self.length, slope, mask)
 
 
 @ct.kernel
@@ -24,46 +62,27 @@ def _attend(
     k: ct.Array,
     v: ct.Array,
     settings: ct.ScalarFloat64[Any],
-    size: ct.Constant[int],
-    keys: ct.Constant[int],
+    shape: ct.Constant[Any],
 ) -> None:
     options, working = Options(*settings), activations.working_dtype(out.dtype)
-    (batch, head, block, _), (_, _, queries, value_size) = out.index, out.tile_shape
-    ct.require((q.shape[3] == size) & (k.shape[3] == size) & (v.shape[3] == value_size))
-    shared = head // (q.shape[1] // k.shape[1])
-    length = softmax.valid_length(options, k, batch)
-    k, v = k.slice(2, 0, length), v.slice(2, 0, length)
-    first = block * queries + length - q.shape[2]
-    positions = first + ct.arange(queries, dtype=ct.int32)[None, :]
-    slope = None if options.alibi is None else ct.load(options.alibi, head, ())
-    columns = ct.load(q, (batch, head, 0, block), (1, 1, size, queries), order=_TRANSPOSED).reshape(
-        (size, queries)
-    )
-    columns = columns.astype(working) * (options.scale * LOG2_E).astype(working)
+    (batch, head, block, _), width, count = out.index, out.tile_shape[2], shape[0]
+    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[1:])
+    queries = Queries(options, q, batch, head, block, keys.length, count, width)
+    columns = queries.scaled_columns(keys.size)
 
-    peak, total = ct.full((1, queries), -math.inf, working), ct.zeros((1, queries), working)
-    weighted = ct.zeros((value_size, queries), working)
-    start, stop = softmax.visible_tiles(options, first, first + queries - 1, length, keys)
+    peak, total = ct.full((1, width), -math.inf, working), ct.zeros((1, width), working)
+    weighted = ct.zeros((values.size, width), working)
+    start, stop = queries.visible_tiles()
     for turn in range(start, stop):
-        rows = ct.load(k, (batch, shared, turn, 0), (1, 1, keys, size)).reshape((keys, size))
-        scores = ct.mma(rows.astype(working), columns, ct.zeros((keys, queries), working))
-        mask = None
-        if options.mask is not None:
-            mask = ct.load(options.mask, (batch, head, turn, block), (1, 1, keys, queries), order=_TRANSPOSED)
-            mask = mask.reshape((keys, queries))
-        places = turn * keys + ct.arange(keys, dtype=ct.int32)[:, None]
-        scores = softmax.adjusted(options, scores, places, positions, length, slope, mask)
-        weights, decay, peak, total = softmax.weigh(scores, peak, total, 0)
-        values = ct.load(v, (batch, shared, turn, 0), (1, 1, keys, value_size)).reshape((keys, value_size))
-        weighted = ct.mma(values.astype(working).transpose(), weights, weighted * decay)
+        scores = ct.mma(keys.load(turn, count, working), columns, ct.zeros((count, width), working))
+        weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, total, 0)
+        weighted = ct.mma(values.load(turn, count, working).transpose(), weights, weighted * decay)
     out.store(softmax.normalized(weighted, total).astype(out.dtype).transpose())
 
 
-@tile_kernel.register(
-    attention,
+@paged.register_both(
     "tile_prompt",
     efficiency=lambda call, platform: 0.75 * min(1, max(1, call.sizes["Sq"]) / 32),
-    features=FEATURES,
     regimes=["prompt"],
     configs=lambda call: [
         {"queries": 32, "keys": 96},
@@ -73,12 +92,6 @@ def _attend(
     precision=tile_kernel.float32_rounding(invariant=True, bound=2e-5),
 )
 def _run(q: Array, k: Array, v: Array, *, out: Array, queries: int, keys: int, **options: Any) -> None:
-    _attend(
-        ct.partition(out, (1, 1, queries, out.shape[3])),
-        q,
-        k,
-        v,
-        softmax.options_for(q, k, **options),
-        q.shape[3],
-        keys,
-    )
+    shape = keys, piece_for(k, options.get("table"), keys), q.shape[3], out.shape[3]
+    settings = softmax.options_for(q, k, **options)
+    _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)

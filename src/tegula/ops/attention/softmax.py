@@ -1,4 +1,4 @@
-"""What both attention kernels do to a tile of scores: the options, then the online softmax.
+"""What every attention kernel does to a tile of scores: the options, then the online softmax.
 
 Scores are kept in units of log 2, so that the exponential needs no multiply of its own.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
+from tegula.ops import loading
 from tegula.ops.attention.contract import Window
 
 LOG2_E = 1 / math.log(2)
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     mask: Any
     alibi: Any
     lengths: Any
+    table: Any
 
 
 def options_for(
@@ -39,6 +41,7 @@ def options_for(
     softcap: float | None = None,
     alibi: Array | None = None,
     lengths: Array | None = None,
+    table: Array | None = None,
 ) -> tuple[Any, ...]:
     """`Options` as a plain tuple, which the native launcher reads."""
     left, right = (side if side is None else min(side, _FARTHEST) for side in window or (None, None))
@@ -50,12 +53,8 @@ def options_for(
         None if mask is None else np.broadcast_to(mask, (*q.shape[:3], k.shape[2])),
         alibi,
         lengths,
+        table,
     )
-
-
-def valid_length(options: Options, k: ct.Array, batch: ct.Tile) -> ct.Tile:
-    length: ct.Tile = k.shape[2]
-    return length if options.lengths is None else ct.load(options.lengths, batch, ()).astype(length.dtype)
 
 
 def visible_tiles(
@@ -67,6 +66,13 @@ def visible_tiles(
     return start, ct.cdiv(end, size)
 
 
+def capped(options: Options, scores: ct.Tile) -> ct.Tile:
+    if options.softcap is None:
+        return scores
+    cap = (options.softcap * LOG2_E).astype(scores.dtype)
+    return cap * ct.tanh(scores * (1 / cap))
+
+
 def adjusted(
     options: Options,
     scores: ct.Tile,
@@ -76,9 +82,7 @@ def adjusted(
     slopes: Any,
     mask: Any,
 ) -> ct.Tile:
-    if options.softcap is not None:
-        cap = (options.softcap * LOG2_E).astype(scores.dtype)
-        scores = cap * ct.tanh(scores * (1 / cap))
+    scores = capped(options, scores)
     if slopes is not None:
         scores += slopes.astype(scores.dtype) * LOG2_E * (keys - positions).astype(scores.dtype)
     if mask is not None and mask.dtype == ct.bool_:
@@ -93,14 +97,16 @@ def adjusted(
     return ct.where(visible, scores, -math.inf)
 
 
+def exponentials(scores: ct.Tile, peak: ct.Tile) -> ct.Tile:
+    return ct.exp2(scores - loading.kept(ct.where(peak == -math.inf, 0, peak)), flush_to_zero=True)
+
+
 def weigh(
     scores: ct.Tile, peak: ct.Tile, total: ct.Tile, axis: int
 ) -> tuple[ct.Tile, ct.Tile, ct.Tile, ct.Tile]:
     """Gives the keys' weights, the factor for all earlier sums, the new peak and the new total."""
     higher = max(peak, ct.max(scores, axis, keepdims=True))
-    base = ct.where(higher == -math.inf, 0, higher)
-    weights = ct.exp2(scores - base, flush_to_zero=True)
-    decay = ct.exp2(peak - base, flush_to_zero=True)
+    weights, decay = exponentials(scores, higher), exponentials(peak, higher)
     return weights, decay, higher, total * decay + ct.sum(weights, axis, keepdims=True)
 
 

@@ -1,0 +1,210 @@
+"""The gradients of `attention`.
+
+A block takes one head, a tile of queries at a time. A first pass over the keys finds the softmax's
+statistics, and keeps that tile's two products in a strip of scratch memory. A second pass uses them. So it
+takes the same five matrix products as it would with results saved from the forward, and needs none.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Cost, Problem, Sampler
+from tegula.ops import contracts, loading, tile_kernel
+from tegula.ops.attention import contract, softmax
+from tegula.ops.attention.contract import FEATURES, Window, attention
+from tegula.ops.attention.keys import keys_and_values
+from tegula.ops.attention.prompt import Queries
+from tegula.ops.attention.softmax import LOG2_E, Options
+from tegula.ops.contracts import FLOATS
+from tegula.runtime.arrays import Spec
+
+# Fewer heads are split over their queries. The thread count has no say, since the split decides the bits.
+_LEAST_BLOCKS = 8
+_SUMMED_ROWS = 64
+
+
+def _reference(grad: Array, q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array, Array]:
+    grad, q, k, v = (x.astype(np.float64) for x in (grad, q, k, v))
+    dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
+    for queries, keys, weights, slopes in contract.heads_of(q, k, **options):
+        pulls = grad[queries] @ v[keys].T
+        changes = weights * (pulls - (weights * pulls).sum(axis=1, keepdims=True)) * slopes
+        dq[queries] = changes @ k[keys]
+        dk[keys] += changes.T @ q[queries]
+        dv[keys] += weights.T @ grad[queries]
+    return dq, dk, dv
+
+
+def _check_lengths(
+    grad: Array, q: Array, k: Array, v: Array, *, lengths: Array | None = None, **_: Any
+) -> None:
+    if lengths is not None:
+        contracts.values_within("attention_backward", "lengths", lengths, 0, k.shape[2])
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def inputs(dtype: str, heads: int, shared: int, queries: int, keys: int, size: int) -> dict[str, Any]:
+        k, v = draw.normal((2, shared, keys, size), dtype), draw.floats((2, shared, keys, size), dtype)
+        q, grad = draw.floats((2, 2, queries, heads, size), dtype).swapaxes(2, 3)
+        return {"grad": grad, "q": q, "k": k, "v": v}
+
+    for dtype in FLOATS:
+        yield inputs(dtype, 4, 2, 70, 150, 32) | {"causal": True}
+    keep = draw.rng.random((2, 1, 45, 200)) < 0.7
+    keep[:, :, -1] = False
+    yield inputs("float32", 8, 8, 45, 200, 20) | {
+        "mask": keep,
+        "window": (30, 2),
+        "lengths": np.array([0, 170]),
+    }
+    yield inputs("float32", 2, 1, 3, 90, 16) | {
+        "mask": draw.normal((1, 2, 1, 90)),
+        "scale": 0.3,
+        "softcap": 5.0,
+        "alibi": draw.normal((2,), scale=0.1),
+    }
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=lambda call: Cost(2.5 * contract.cost(call).flops, call.nbytes),
+    samples=_samples,
+    check_values=_check_lengths,
+    batched=("grad", "q", "k", "v", "mask", "lengths"),
+)
+def attention_backward(
+    grad: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    lengths: Any = None,
+) -> Problem:
+    """The gradients of `q`, `k` and `v`, given `grad`, that of `attention`'s result with the same options."""
+    scoring = {"scale": scale, "window": window, "softcap": softcap, "alibi": alibi}
+    forward = attention.definition.contract(q, k, v, mask=mask, causal=causal, lengths=lengths, **scoring)
+    contracts.shaped("grad", grad, [q.dtype.name], forward.outputs["y"].shape)
+    outputs = {name: Spec(x.shape, x.dtype) for name, x in (("dq", q), ("dk", k), ("dv", v))}
+    return dataclasses.replace(forward, outputs=outputs, regime="default")
+
+
+def _add_product(total: ct.Array, index: tuple[Any, ...], x: ct.Tile, y: ct.Tile) -> None:
+    before = loading.matrix(total, index, (x.shape[0], y.shape[1]), (3, 4))
+    ct.store(total, index, ct.mma(x, y, before)[None, None, None])
+
+
+@ct.kernel
+def _gradients(
+    dq: ct.Array,
+    dk: ct.Array,
+    dv: ct.Array,
+    strips: ct.Array,
+    grad: ct.Array,
+    q: ct.Array,
+    k: ct.Array,
+    v: ct.Array,
+    settings: ct.ScalarFloat64[Any],
+    shape: ct.Constant[Any],
+) -> None:
+    """`dk` and `dv` are `[B, Hq, parts, Sk, size]`: each block adds up its own share."""
+    options, working, (width, count, size, value_size) = Options(*settings), dk.dtype, shape
+    batch, head, part = own = ct.bid(0), ct.bid(1), ct.bid(2)
+    ct.require((dk.shape[4] == size) & (dv.shape[4] == value_size) & (grad.shape[3] == value_size))
+    ct.require((strips.shape[4] == width) & (strips.shape[3] % count == 0))
+    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[1:])
+    for turn in range(ct.cdiv(dk.shape[3], count)):
+        ct.store(dk, (*own, turn, 0), ct.zeros((1, 1, 1, count, size), working))
+        ct.store(dv, (*own, turn, 0), ct.zeros((1, 1, 1, count, value_size), working))
+
+    for block in range(part, ct.cdiv(q.shape[2], width), dk.shape[2]):
+        queries = Queries(options, q, batch, head, block, keys.length, count, width)
+        start, stop = queries.visible_tiles()
+        columns, grad_rows = queries.scaled_columns(size), loading.kept(queries.rows_of(grad, value_size))
+        grad_columns, zeros = loading.kept(grad_rows.transpose()), ct.zeros((count, width), working)
+        peak = ct.full((1, width), -math.inf, working)
+        total, mean_pull = ct.zeros((1, width), working), ct.zeros((1, width), working)
+        for turn in range(start, stop):
+            scores = ct.mma(keys.load(turn, count, working), columns, zeros)
+            pulls = ct.mma(values.load(turn, count, working), grad_columns, zeros)
+            ct.store(strips, (*own, 2 * turn, 0), scores[None, None, None])
+            ct.store(strips, (*own, 2 * turn + 1, 0), pulls[None, None, None])
+            weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, total, 0)
+            mean_pull = mean_pull * decay + ct.sum(weights * pulls, 0, keepdims=True)
+
+        share = loading.kept(softmax.normalized(ct.ones((1, width), working), total))
+        mean_pull = loading.kept(mean_pull * share)
+        rows = loading.kept(queries.rows_of(q, size) * options.scale.astype(working))
+        moved = ct.zeros((size, width), working)
+        for turn in range(start, stop):
+            scores = loading.matrix(strips, (*own, 2 * turn, 0), (count, width), (3, 4))
+            pulls = loading.matrix(strips, (*own, 2 * turn + 1, 0), (count, width), (3, 4))
+            weights = loading.kept(softmax.exponentials(queries.adjusted(scores, turn), peak) * share)
+            changes = weights * (pulls - mean_pull)
+            if options.softcap is not None:
+                ratio = softmax.capped(options, scores) * (1 / (options.softcap * LOG2_E)).astype(working)
+                changes *= 1 - ratio * ratio
+            changes = loading.kept(changes)
+            _add_product(dv, (*own, turn, 0), weights, grad_rows)
+            _add_product(dk, (*own, turn, 0), changes, rows)
+            moved = ct.mma(keys.load(turn, count, working).transpose(), changes, moved)
+        moved *= options.scale.astype(working)
+        ct.store(dq, (batch, head, block, 0), moved.astype(dq.dtype).transpose()[None, None])
+
+
+@ct.kernel
+def _add_shares(out: ct.Partition, shares: ct.Array) -> None:
+    batch, shared, block, _ = out.index
+    group = shares.shape[1] // out.shape[1]
+    total = ct.zeros(out.tile_shape[2:], shares.dtype)
+    for head in range(shared * group, (shared + 1) * group):
+        for part in range(shares.shape[2]):
+            total += loading.matrix(shares, (batch, head, part, block, 0), total.shape, (3, 4))
+    out.store(total.astype(out.dtype))
+
+
+def _configs(call: Call) -> list[dict[str, int]]:
+    return [{"queries": 64, "keys": 48}, {"queries": 32, "keys": 96}]
+
+
+@tile_kernel.register(
+    attention_backward,
+    "tile",
+    efficiency=0.7,
+    features=FEATURES,
+    configs=_configs,
+    precision=tile_kernel.float32_rounding(invariant=True, bound=5e-5),
+)
+def _run(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    out: tuple[Array, ...],
+    queries: int,
+    keys: int,
+    **options: Any,
+) -> None:
+    (batches, heads, count, size), (dq, *totals) = q.shape, out
+    working = np.float64 if q.dtype == np.float64 else np.float32
+    grid = batches, heads, max(1, min(_LEAST_BLOCKS // max(heads, 1), count // queries))
+    is_direct = grid[1:] == (k.shape[1], 1) and k.dtype == working
+    shares = [x[:, :, None] if is_direct else np.empty((*grid, *x.shape[2:]), working) for x in totals]
+    strips = np.empty((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working)
+    settings, shape = softmax.options_for(q, k, **options), (queries, keys, size, v.shape[3])
+    ct.launch(None, grid, _gradients, (dq, *shares, strips, grad, q, k, v, settings, shape))
+    for total, own in zip(totals, () if is_direct else shares, strict=False):
+        _add_shares(ct.partition(total, (1, 1, _SUMMED_ROWS, total.shape[3])), own)

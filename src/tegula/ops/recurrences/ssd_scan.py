@@ -1,0 +1,187 @@
+"""Mamba-2's recurrence. One decay serves a whole head, so a chunk of steps is a few matrix products."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.ops import contracts, loading, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.recurrences import states
+
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 16, 32
+_MOST_ROWS, _ROWS_FOR_STEPS = 128, 16
+
+
+def _reference(
+    x: Array,
+    dt: Array,
+    a: Array,
+    b: Array,
+    c: Array,
+    *,
+    d: Array | None = None,
+    chunk_size: int | None = None,
+    state: Array | None = None,
+) -> tuple[Array, Array]:
+    x, dt, a, b, c = states.widened(x, dt, a, b, c)
+    batches, length, heads, size = x.shape
+    b, c = (np.repeat(each, heads // max(1, each.shape[2]), axis=2) for each in (b, c))
+    y, state = np.zeros(x.shape), states.starting(state, (batches, heads, size, b.shape[3]))
+    for step in range(length):
+        added = (dt[:, step, :, None] * x[:, step])[..., None] * b[:, step, :, None]
+        state = np.exp(dt[:, step] * a)[..., None, None] * state + added
+        y[:, step] = (state @ c[:, step, ..., None])[..., 0]
+    return (y if d is None else y + x * d.astype(np.float64)[:, None]), state
+
+
+def _cost(call: Call) -> Cost:
+    sizes = call.sizes
+    return Cost(4 * sizes["B"] * sizes["L"] * sizes["H"] * sizes["P"] * sizes["S"], call.nbytes)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def inputs(dtype: str, length: int, groups: int, rows: int, size: int) -> dict[str, Any]:
+        small = "float64" if dtype == "float64" else "float32"
+        both = draw.normal((2, length, groups, 2 * size), dtype)
+        return {
+            "x": draw.floats((2, length, 4, rows), dtype),
+            "dt": np.abs(draw.floats((2, length, 4), dtype, scale=0.1)),
+            "a": -np.exp(draw.normal((4,), small)),
+            "b": both[..., :size],
+            "c": both[..., size:],
+            "d": draw.normal((4,), small),
+            "state": draw.normal((2, 4, rows, size), small),
+        }
+
+    for dtype, length in zip(FLOATS, (150, 37, 1, 19), strict=True):
+        yield inputs(dtype, length, 2, 24, 32)
+    for length in (3, 33):
+        yield inputs("float32", length, 1, 130, 5) | {"d": None, "state": None, "chunk_size": 7}
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=_cost,
+    samples=_samples,
+    regimes=states.REGIMES,
+    in_place=("state",),
+    batched=("x", "dt", "b", "c", "state"),
+)
+def ssd_scan(
+    x: Any,
+    dt: Any,
+    a: Any,
+    b: Any,
+    c: Any,
+    *,
+    d: Any = None,
+    chunk_size: int | None = None,
+    state: Any = None,
+) -> Problem:
+    """At each step, `state = exp(dt * a) * state + dt * outer(x, b)` and `y = state @ c + d * x`.
+
+    `x` is `[B, L, H, P]`, `dt` is `[B, L, H]`, `a` (negative) and `d` are `[H]`, and `b` and `c` are
+    `[B, L, G, S]`, where G divides H. `chunk_size` is a hint, which changes only the rounding. Gives `y` and
+    the last state, `[B, H, P, S]`, in the dtype of the one given, or else in float32 at least.
+    """
+    x = contracts.array("x", x, FLOATS, rank=4)
+    kinds = contracts.beside(x)
+    (batches, length, heads, rows), (groups, size) = x.shape, contracts.array("b", b, kinds, rank=4).shape[2:]
+    states.require_features("b", b)
+    contracts.shaped("dt", dt, kinds, (batches, length, heads))
+    contracts.shaped("a", a, kinds, (heads,))
+    contracts.shaped("b", b, kinds, (batches, length, groups, size))
+    contracts.shaped("c", c, kinds, b.shape)
+    if heads % max(groups, 1) or (heads and not groups):
+        raise InvalidCall(Code.DIMENSIONS, f"the {groups} groups of `b` must divide the {heads} heads of `x`")
+    if d is not None:
+        contracts.shaped("d", d, kinds, (heads,))
+    if chunk_size is not None and not (type(chunk_size) is int and chunk_size > 0):
+        raise InvalidCall(Code.ARGUMENT, f"`chunk_size` must be an integer above 0, got {chunk_size!r}")
+    sizes = {"B": batches, "L": length, "H": heads, "P": rows, "S": size}
+    return states.problem(sizes, x, state, (batches, heads, rows, size))
+
+
+def _step(
+    state: ct.Tile, amounts: ct.Tile, logarithms: ct.Tile, b: ct.Tile, c: ct.Tile
+) -> tuple[ct.Tile, ct.Tile]:
+    state = loading.kept(ct.fma(amounts.transpose(), b, state * ct.exp(logarithms.reshape(()))))
+    return state, ct.mma(c, state.transpose(), ct.zeros(amounts.shape, state.dtype))
+
+
+def _chunk(
+    state: ct.Tile, amounts: ct.Tile, logarithms: ct.Tile, b: ct.Tile, c: ct.Tile
+) -> tuple[ct.Tile, ct.Tile]:
+    """The outputs are transposed, with a step in each lane, so that the state is read where it lies."""
+    (steps, rows), working = amounts.shape, state.dtype
+    between, since = states.decays(logarithms)
+    reads = loading.kept(c.transpose())
+    mixing = loading.kept(ct.mma(b, reads, ct.zeros((steps, steps), working)) * between.transpose())
+    y = ct.mma(state, reads, ct.zeros((rows, steps), working)) * since.transpose()
+    y = ct.mma(amounts.transpose(), mixing, y)
+    lasting = loading.kept(amounts * ct.extract(between, (steps - 1, 0), (1, steps)).transpose())
+    return ct.mma(lasting.transpose(), b, state * ct.extract(since, (steps - 1, 0), ())), y.transpose()
+
+
+@ct.kernel
+def _scan(
+    y: ct.Array, new: ct.Partition, inputs: Any, old: ct.Array | None, settings: ct.Constant[Any]
+) -> None:
+    (x, dt, a, b, c, d), (steps, working) = inputs, settings
+    (batch, head, part, _), (_, _, rows, size) = new.index, new.tile_shape
+    ct.require((b.shape[3] == size) & (c.shape[3] == size))
+    group = head // (x.shape[2] // b.shape[2])
+    state = states.initial(old, new, working)
+    for turn in range(ct.cdiv(x.shape[1], steps)):
+        signal = states.steps_of(x, batch, turn, head, (steps, rows), part).astype(working)
+        intervals = loading.kept(states.steps_of(dt, batch, turn, head, (steps, 1)).astype(working))
+        writes, reads = (
+            states.steps_of(each, batch, turn, group, (steps, size)).astype(working) for each in (b, c)
+        )
+        logarithms = intervals * ct.load(a, head, ()).astype(working)
+        advance = _step if steps == 1 else _chunk
+        state, outputs = advance(
+            state, loading.kept(signal * intervals), logarithms, loading.kept(writes), reads
+        )
+        if d is not None:
+            outputs = ct.fma(signal, ct.load(d, head, ()).astype(working), loading.kept(outputs))
+        ct.store(y, (batch, turn, head, part), outputs.astype(y.dtype)[None, :, None])
+    new.store(state.astype(new.dtype))
+
+
+def _configs(call: Call) -> list[dict[str, int]]:
+    if call.regime == "step":
+        return [{"rows": _ROWS_FOR_STEPS, "steps": 1}]
+    hint = views.power_of_two(
+        min(call.arguments["chunk_size"] or _LONGEST_CHUNK, _LONGEST_CHUNK), _SHORTEST_CHUNK
+    )
+    return [
+        {"rows": min(max(call.sizes["P"], 1), _MOST_ROWS), "steps": steps}
+        for steps in dict.fromkeys((hint, 16, 64))
+    ]
+
+
+@states.register(ssd_scan, efficiency=0.6, configs=_configs)
+def _run(
+    x: Array,
+    dt: Array,
+    a: Array,
+    b: Array,
+    c: Array,
+    *,
+    d: Array | None = None,
+    chunk_size: int | None = None,
+    state: Array | None,
+    out: tuple[Array, Array],
+    working: ct.DType,
+    rows: int,
+    steps: int,
+) -> None:
+    _scan(
+        out[0], ct.partition(out[1], (1, 1, rows, b.shape[3])), (x, dt, a, b, c, d), state, (steps, working)
+    )
