@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tegula.bench import harness
-from tegula.dispatch import Op, accuracy, api, platforms, running, selection
-from tegula.dispatch.op import resolved
-from tegula.errors import TegulaError
+from tegula.dispatch import Cost, Op, accuracy, platforms, running, samples, selection
+from tegula.errors import ArgumentError, TegulaError
 from tegula.runtime.timing import Timing
 
 
@@ -26,11 +23,15 @@ class Speed:
 
 
 def measure(op: Op, named: Mapping[str, Any]) -> list[Speed]:
-    definition, rng = op.definition, np.random.default_rng(0)
+    """Chosen first. A kernel whose result is wrong is an error, since its time would mean nothing."""
+    definition = op.definition
     bound = selection.bind(definition, (), named)
-    chosen = resolved(definition, bound)
-    call, arguments = chosen.call, {name: api.materialize(value, rng) for name, value in bound.items()}
-    assert call is not None
+    chosen = selection.resolved(definition, bound)
+    call, arguments = chosen.valid_call, samples.materialize(bound)
+    if running.is_empty(definition, call):
+        raise ArgumentError(f"{call} computes nothing, so there is nothing to time")
+    if definition.check_values:
+        definition.check_values(**arguments)
     expected, runs = accuracy.expected_of(definition, arguments), []
     for kernel in chosen.admitted:
         config = chosen.config if kernel is chosen.admitted[0] else kernel.configs_for(call)[0]
@@ -39,9 +40,8 @@ def measure(op: Op, named: Mapping[str, Any]) -> list[Speed]:
         if problem := accuracy.excess(accuracy.errors(outputs, expected), chosen.receipt.policy.bounds):
             raise TegulaError(f"{kernel.name} is wrong on {call}: {problem}")
         runs.append(run)
-    flops, moved = (
-        ((cost := definition.cost(call)).flops, cost.bytes) if definition.cost else (0, call.nbytes)
-    )
+    cost = definition.cost(call) if definition.cost else Cost(0, call.nbytes)
+    flops, moved = cost.flops, cost.bytes
     roofline = platforms.roofline_of(platforms.this_platform())
     ideal = max(flops / roofline.flops_per_second, moved / roofline.bytes_per_second)
     timings = map(Timing, harness.in_turns(runs))

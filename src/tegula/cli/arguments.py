@@ -38,9 +38,9 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 
 def find_op(name: str) -> "Op":
-    from tegula.dispatch import Op, registry
+    from tegula.dispatch.op import op_named
 
-    return Op(registry.definition_of(name.lower()))
+    return op_named(name.lower())
 
 
 def parse_call(op: "Op", words: list[str] | None) -> dict[str, Any]:
@@ -48,18 +48,21 @@ def parse_call(op: "Op", words: list[str] | None) -> dict[str, Any]:
     import numpy as np
 
     from tegula.dispatch import Sampler
+    from tegula.dispatch.calls import require_known
 
     definition = op.definition
     if not words:
         if definition.samples is None:
             raise ArgumentError(f"{op.name} has no sample inputs; name its arguments")
         return next(iter(definition.samples(Sampler(np.random.default_rng(0)))))
-    unnamed, found = iter(definition.signature.parameters), {}
+    parameters = list(definition.signature.parameters)
+    found: dict[str, Any] = {}
     for word in words:
         name, _, text = word.rpartition("=")
-        name = name or next(unnamed, "")
+        name = name.strip() or next((each for each in parameters if each not in found), "")
         if not name or name in found:
-            raise ArgumentError(f"{word!r} is one argument too many for {op.name}{op.__signature__}")
+            raise ArgumentError(f"{word!r} is one argument too many; {op.name} takes {', '.join(parameters)}")
+        require_known(f"argument of {op.name}", name, parameters)
         found[name] = _parse_value(text.strip())
     return found
 
@@ -72,7 +75,9 @@ def _parse_value(text: str) -> Any:
 
     if "[" not in text:
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return ast.literal_eval(text)
+            value = ast.literal_eval(text)
+            hash(value)  # A set or a dict is no op's argument; as text, the contract refuses it.
+            return value
         return _WORDS.get(text.lower(), text)
     match = re.fullmatch(r"([\w-]+)\[((?:\s*\d{1,12}\s*[,x]?)*+)\]", text.lower())
     if match is None:

@@ -1,20 +1,16 @@
 """`tegula cache`: looks into the disk cache of compiled kernels, and trims it."""
 
-import json
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from tegula.cli import output
+from tegula.cli.output import AsJson
 from tegula.errors import SettingError
 from tegula.runtime import disk
 
 app = typer.Typer(help="Inspect and trim the cache of compiled kernels.", no_args_is_help=True)
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -23,7 +19,7 @@ def info(as_json: AsJson = False) -> None:
     entries = disk.listing()
     used, cap, read_only = sum(entry.size for entry in entries), disk.size_cap(), disk.is_read_only()
     if as_json:
-        _print_json(
+        output.print_json(
             {
                 "folder": str(disk.root()),
                 "entries": len(entries),
@@ -41,7 +37,7 @@ def info(as_json: AsJson = False) -> None:
         ("Read-only", "yes" if read_only else "no"),
         ("Format version", str(disk.FORMAT_VERSION)),
     ]
-    _print_table(("Setting", "Value"), rows)
+    output.print_table(("Setting", "Value"), rows)
 
 
 @app.command("list")
@@ -49,13 +45,13 @@ def list_entries(as_json: AsJson = False) -> None:
     """List the entries, most recently used first."""
     entries = [_describe(item) for item in disk.listing()]
     if as_json:
-        _print_json(entries)
+        output.print_json(entries)
         return
     rows = [
         (x["key"][:12], x["call"] or "(damaged)", x["cpu"] or "", _size(x["bytes"]), x["last_used"][:16])
         for x in entries
     ]
-    _print_table(("Key", "Kernel", "CPU", "Size", "Last used"), rows)
+    output.print_table(("Key", "Kernel", "CPU", "Size", "Last used"), rows)
 
 
 @app.command()
@@ -80,7 +76,7 @@ def _trim(max_bytes: int, as_json: bool) -> None:
     left = disk.listing()
     used = sum(entry.size for entry in left)
     if as_json:
-        _print_json({"deleted": deleted, "entries": len(left), "bytes": used})
+        output.print_json({"deleted": deleted, "entries": len(left), "bytes": used})
     else:
         typer.echo(f"Deleted {deleted} {'entry' if deleted == 1 else 'entries'}; {_size(used)} left.")
 
@@ -104,17 +100,3 @@ def _describe(item: disk.Listing) -> dict[str, Any]:
 def _size(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
-
-
-def _print_json(content: object) -> None:
-    typer.echo(json.dumps(content, indent=2))
-
-
-def _print_table(titles: tuple[str, ...], rows: list[Any]) -> None:
-    table = Table(box=None)
-    for title in titles:
-        table.add_column(title, overflow="fold")
-    for row in rows:
-        # A kernel's signature is full of brackets, which Rich would take for markup in a plain string.
-        table.add_row(*(Text("".join(x if x.isprintable() else "?" for x in cell)) for cell in row))
-    Console().print(table)

@@ -1,8 +1,9 @@
 """The commands that ask the dispatcher."""
 
 import dataclasses
+import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +11,9 @@ from tegula.cli import output
 from tegula.cli.arguments import Arguments, MaxError, find_op, parse_call
 from tegula.cli.output import AsJson
 from tegula.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tegula.dispatch import Verdict
 
 AnyOp = Annotated[str | None, typer.Argument(help="By default, every op.")]
 
@@ -35,12 +39,13 @@ def info(
             {"version": tegula.__version__, "platform": described, "roofline": vars(roofline), **backends}
         )
         return
+    flops, moved = roofline.flops_per_second / 1e9, roofline.bytes_per_second / 1e9
     rows = {
         "Tegula": f"{tegula.__version__}, on LLVM {jit.LLVM_VERSION}",
         "Platform": platform,
         "Features": " ".join(platform.features),
         "Threads": platform.threads,
-        "Roofline": f"{roofline.flops_per_second / 1e9:.0f} GFLOP/s in float32, {roofline.bytes_per_second / 1e9:.0f} GB/s",
+        "Roofline": f"{flops:.0f} GFLOP/s in float32, {moved:.0f} GB/s",
         "Back ends": ", ".join(
             f"{name} (in use)" if name == launcher.backend() else name for name in launcher.BACKENDS
         ),
@@ -52,8 +57,9 @@ def info(
 def kernels(op: AnyOp = None, as_json: AsJson = False) -> None:
     """List the kernels, and what each declares."""
     from tegula import dispatch
+    from tegula.dispatch.filters import show_trait
 
-    found = [
+    found: list[dict[str, Any]] = [
         {
             "op": each.name,
             "name": kernel.name,
@@ -64,7 +70,7 @@ def kernels(op: AnyOp = None, as_json: AsJson = False) -> None:
             "platform": vars(kernel.platform) | {"features": sorted(kernel.platform.features)},
             "dtypes": kernel.dtypes,
             "features": sorted(kernel.features),
-            "traits": {symbol: str(sizes) for symbol, sizes in kernel.traits.items()},
+            "traits": {symbol: show_trait(sizes) for symbol, sizes in kernel.traits.items()},
             "regimes": list(kernel.regimes),
             "precision": vars(kernel.precision) if as_json else kernel.precision,
             "revision": kernel.revision,
@@ -109,16 +115,18 @@ def explain(
 def verify(
     op: AnyOp = None,
     kernel: Annotated[str | None, typer.Option(help="Only kernels of this name.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only so many of each op's samples.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only so many samples for each kernel.")] = None,
     all_configs: Annotated[bool, typer.Option("--all-configs", help="Every tile configuration too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Test each kernel's results and precision claims against float64. Exits with 1 on a broken claim."""
     from tegula import dispatch
+    from tegula.dispatch.calls import require_known
 
     chosen = [find_op(op)] if op else list(dispatch.ops().values())
     if kernel is not None:
-        chosen = [each for each in chosen if any(k.name == kernel for k in dispatch.kernels(each))] or chosen
+        require_known("kernel", kernel, {k.name for each in chosen for k in dispatch.kernels(each)})
+        chosen = [each for each in chosen if kernel in each.definition.kernels]
     verdicts = []
     with output.progress_bar("Verifying") as update:
         for done, each in enumerate(chosen):
@@ -126,38 +134,22 @@ def verify(
             verdicts += dispatch.verify(each, kernel=kernel, limit=limit, all_configs=all_configs)
         update(len(chosen), len(chosen))
     if as_json:
-        output.print_json(
-            [
-                {
-                    "op": x.op,
-                    "kernel": x.kernel,
-                    "passed": x.passed,
-                    "cases": x.cases,
-                    "claim": vars(x.claim),
-                    "failures": x.failures,
-                }
-                | {
-                    "worst": {
-                        name: value if value < float("inf") else None for name, value in x.worst.items()
-                    }
-                }
-                for x in verdicts
-            ]
-        )
+        output.print_json([_verdict_fields(verdict) for verdict in verdicts])
     else:
-        rows = (
-            (
-                x.op,
-                x.kernel,
-                x.cases,
-                x.claim,
-                f"{x.worst['max_relative']:.1e}",
-                x.failures[0] if x.failures else "holds" if x.cases else "not run",
-            )
-            for x in verdicts
-        )
-        output.print_table(("Op", "Kernel", "Cases", "Claim", "Worst", "Result"), rows)
+        output.print_table(("Op", "Kernel", "Cases", "Claim", "Worst", "Result"), map(_verdict_row, verdicts))
     raise typer.Exit(not all(verdict.passed for verdict in verdicts))
+
+
+def _verdict_fields(verdict: "Verdict") -> dict[str, Any]:
+    fields = {name: getattr(verdict, name) for name in ("op", "kernel", "passed", "cases", "failures")}
+    worst = {name: value if math.isfinite(value) else None for name, value in verdict.worst.items()}
+    return fields | {"claim": vars(verdict.claim), "worst": worst}
+
+
+def _verdict_row(verdict: "Verdict") -> tuple[Any, ...]:
+    result = verdict.failures[0] if verdict.failures else "holds" if verdict.cases else "not run"
+    worst = f"{verdict.worst['max_relative']:.1e}"
+    return verdict.op, verdict.kernel, verdict.cases, verdict.claim, worst, result
 
 
 def tune(
@@ -173,6 +165,7 @@ def tune(
     """Measure the kernels and tile configurations for a call or a profile, and keep the winners."""
     from tegula import dispatch
     from tegula.dispatch.calls import describe, show_call
+    from tegula.dispatch.records import as_stored
 
     if not (op or profile or export or load):
         raise ArgumentError("name an op, or pass --profile, --export or --import")
@@ -180,7 +173,8 @@ def tune(
     if load:
         output.note(f"Imported {dispatch.import_tuning(load)} records.")
     if op:
-        calls.append((find_op(op).name, parse_call(find_op(op), arguments), {"max_error": max_error}))
+        asked = find_op(op)
+        calls.append((asked.name, parse_call(asked, arguments), {"max_error": max_error}))
     if profile:
         calls += [(x.op, x.arguments, vars(x.policy)) for x in dispatch.Profile.load(profile).distinct()]
     found = []
@@ -193,7 +187,7 @@ def tune(
                     {
                         "call": call,
                         "kernel": trial.kernel.name,
-                        "config": trial.config,
+                        "config": as_stored(trial.config),
                         "seconds": seconds,
                         "dropped": trial.dropped,
                     }

@@ -25,6 +25,7 @@ from tegula.dispatch.receipts import Candidate, Receipt
 from tegula.dispatch.records import clear_tuning, export_tuning, import_tuning
 from tegula.dispatch.registry import Band, Kernel, MultipleOf, plugins
 from tegula.dispatch.samples import Sampler
+from tegula.dispatch.tuning import Trial
 from tegula.dispatch.verification import Verdict, verify
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Roofline",
     "Sampler",
     "Selected",
+    "Trial",
     "UnknownNameError",
     "Verdict",
     "clear_overrides",

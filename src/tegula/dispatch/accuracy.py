@@ -8,9 +8,9 @@ import numpy as np
 
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
+from tegula.dispatch import running
 from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.registry import Definition
-from tegula.dispatch.running import as_outputs
 
 # For a kernel that claims nothing, a result is still wrong past this.
 _GROSS_ERROR = 0.05
@@ -18,7 +18,15 @@ _GROSS_ERROR = 0.05
 
 def expected_of(definition: Definition, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
     with np.errstate(all="ignore"):
-        return tuple(np.asarray(part, np.float64) for part in as_outputs(definition.reference(**arguments)))
+        results = definition.reference(**running.with_copies(arguments, definition.mutates))
+        return tuple(np.array(part, np.float64) for part in running.as_outputs(results) if part is not None)
+
+
+def poison(outputs: Sequence[Array]) -> None:
+    """Sets every bit, so that a float which a kernel leaves unwritten shows as NaN."""
+    for output in outputs:
+        bits = output.view(f"u{output.itemsize}")
+        bits[...] = np.iinfo(bits.dtype).max
 
 
 def errors(results: Sequence[Array], expected: Sequence[Array]) -> dict[str, float]:
@@ -51,7 +59,7 @@ def _errors(result: Array, truth: Array) -> dict[str, float]:
 def _last_place(truth: Array, dtype: np.dtype[Any]) -> Array:
     if not dtypes.as_dtype(dtype).is_float:
         return np.ones_like(truth)
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponents = np.frexp(np.maximum(np.abs(truth), float(limits.smallest_normal)))[1]
     return np.asarray(np.ldexp(1.0, exponents - 1 - limits.nmant))
 

@@ -11,18 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tegula.compiler import dtypes
-from tegula.dispatch import costs, policies, registry, selection, tuning
+from tegula.dispatch import costs, policies, registry, running, samples, selection, tuning
 from tegula.dispatch.calls import Call, Problem, require_known
-from tegula.dispatch.op import Op, log, resolved
+from tegula.dispatch.op import Op
+from tegula.dispatch.plans import log
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile
 from tegula.dispatch.receipts import Receipt
 from tegula.dispatch.registry import Band, Definition, Kernel, Oracle
-from tegula.dispatch.samples import Sampler
 from tegula.errors import ArgumentError
-from tegula.runtime import timing
-from tegula.runtime.arrays import Spec, as_numpy, is_array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,6 +38,8 @@ def _check_name(kind: str, name: str, taken: Iterable[str]) -> None:
 
 
 def _cost_function(cost: Any) -> Any:
+    if isinstance(cost, costs.Cost):
+        return lambda call: cost
     return costs.from_expressions(cost) if isinstance(cost, Mapping) else cost
 
 
@@ -54,15 +54,20 @@ def define(
     def decorate(contract: Callable[..., Problem]) -> Op:
         own_name, least = name or contract.__name__, _cost_function(cost)
         _check_name("op", own_name, registry.definitions)
+        for option in options:
+            require_known("option", option, (each.name for each in dataclasses.fields(Definition)))
         definition = Definition(name=own_name, contract=contract, reference=reference, cost=least, **options)
+        for role in (*definition.mutates, *definition.in_place, *definition.batched):
+            require_known(f"argument of {own_name}", role, definition.signature.parameters)
         registry.definitions[own_name] = definition
 
         def slow(call: Call) -> costs.Cost:
-            return dataclasses.replace(least(call), overhead=50e-6, efficiency=1 / _REFERENCE_SLOWDOWN)
+            estimate: costs.Cost = least(call)
+            return dataclasses.replace(estimate, overhead=50e-6, efficiency=1 / _REFERENCE_SLOWDOWN)
 
         register(
             definition,
-            name="reference",
+            name=registry.REFERENCE,
             solution="numpy",
             band="reference",
             precision=_REFERENCE,
@@ -91,42 +96,48 @@ def register(
         require_known(f"argument of {definition.name}", role, definition.signature.parameters)
     for regime in declarations.get("regimes", ()):
         require_known(f"regime of {definition.name}", regime, definition.regimes)
-    kinds = {role: tuple(map(_kind_name, names)) for role, names in declarations.get("dtypes", {}).items()}
-    estimate = _cost_function(cost)
-    if estimate is not None and len(inspect.signature(estimate).parameters) == 1:
-        of_call = estimate
-        estimate = lambda call, platform: of_call(call)  # noqa: E731
+    declarations["dtypes"] = {
+        role: _kind_names(kinds) for role, kinds in declarations.get("dtypes", {}).items()
+    }
+    estimate = _on_any_platform(_cost_function(cost))
 
     def decorate(function: F) -> F:
         _check_name("kernel", name, (*definition.kernels, *policies.OBJECTIVES))
         own_band = Band[band.upper()] if isinstance(band, str) else band
-        kernel = Kernel(
-            name=name, function=function, band=own_band, cost=estimate, **declarations | {"dtypes": kinds}
-        )
+        kernel = Kernel(name=name, function=function, band=own_band, cost=estimate, **declarations)
         definition.kernels = definition.kernels | {name: kernel}
-        definition.plans.clear()
+        definition.invalidate()
         return function
 
     return decorate
 
 
-def _kind_name(kind: Any) -> str:
-    return kind if isinstance(kind, str) else dtypes.as_dtype(kind).numpy.name
+def _on_any_platform(cost: Any) -> Any:
+    if cost is None or len(inspect.signature(cost).parameters) > 1:
+        return cost
+    return lambda call, platform: cost(call)
+
+
+def _kind_names(kinds: Any) -> tuple[str, ...]:
+    """A format is known only by its name."""
+    listed = kinds if isinstance(kinds, Iterable) and not isinstance(kinds, str) else [kinds]
+    return tuple(kind if isinstance(kind, str) else dtypes.as_dtype(kind).numpy.name for kind in listed)
 
 
 def unregister(op: Any, name: str) -> None:
     """Removes a kernel."""
+    registry.plugins()
     definition = registry.definition_of(op)
     require_known(f"kernel of {definition.name}", name, definition.kernels)
     definition.kernels = {other: kernel for other, kernel in definition.kernels.items() if other != name}
-    definition.plans.clear()
+    definition.invalidate()
 
 
 def register_oracle(op: Any, oracle: Oracle | None) -> None:
     """Ranks an op's kernels by `oracle(call, kernel)` before all else: higher wins, and None counts as 0."""
     definition = registry.definition_of(op)
     definition.oracle = oracle
-    definition.plans.clear()
+    definition.invalidate()
 
 
 def kernels(op: Any) -> list[Kernel]:
@@ -163,15 +174,12 @@ def select(
     kernel: str | None = None,
     **named: Any,
 ) -> Selected:
-    """The kernel that would run this call. Tensors may be arrays or specs."""
+    """The kernel that would run this call, tuned first if the policy says so. Tensors may be specs."""
     definition = registry.definition_of(op)
-    chosen = resolved(
-        definition,
-        selection.bind(definition, arguments, named),
-        kernel=kernel,
-        regime=regime,
-        platform=platform,
-    )
+    bound = selection.bind(definition, arguments, named)
+    chosen = selection.resolved(definition, bound, kernel=kernel, regime=regime, platform=platform)
+    if regime is None and platform is None:
+        chosen = tuning.settled(definition, chosen, bound, kernel)
     log.info("%s selects %s: %s", chosen.receipt.call, chosen.receipt.selected, chosen.receipt.reason)
     return Selected(definition, chosen.admitted[0], chosen.receipt)
 
@@ -193,47 +201,46 @@ def explain(
     ).receipt
 
 
-def materialize(value: Any, rng: np.random.Generator) -> Any:
-    """A tensor for a description: random floats, true flags, and zeros for integers, which are often indices."""
-    if hasattr(value, "flaw"):
-        return value.example(rng)
-    if not isinstance(value, Spec):
-        return as_numpy(value, "an argument") if is_array(value) else value
-    array = timing.strided_zeros(value.shape, value.dtype, value.strides)
-    is_float = dtypes.as_dtype(value.dtype).is_float
-    array[...] = rng.standard_normal(value.shape, np.float32) if is_float else value.dtype == bool
-    return array
-
-
-def tune(op: Any, /, *arguments: Any, **named: Any) -> list[tuning.Trial]:
+def tune(op: Any, /, *arguments: Any, kernel: str | None = None, **named: Any) -> list[tuning.Trial]:
     """Measures every admitted kernel and configuration now, and keeps the winner. Tensors may be specs."""
-    definition, rng = registry.definition_of(op), np.random.default_rng(0)
+    definition = registry.definition_of(op)
     bound = selection.bind(definition, arguments, named)
-    chosen = resolved(definition, bound)
-    return tuning.tune(definition, chosen, {name: materialize(value, rng) for name, value in bound.items()})
+    return tuning.tune(definition, selection.resolved(definition, bound, kernel=kernel), bound)
 
 
 def warmup(calls: Profile | Iterable[tuple[Any, ...]] | None = None) -> int:
     """Selects, compiles and, if the policy says so, tunes ahead of time. Gives the number of calls.
 
     It takes a profile, or tuples of an op, its arguments and maybe a dict of keywords, or nothing
-    for one sample of each op.
+    for one sample of each op. It changes no array.
     """
-    rng, count = np.random.default_rng(0), 0
-    if calls is None:
-        sampled = (each for each in registry.all_definitions().values() if each.samples)
-        calls = [(each, next(iter(each.samples(Sampler(rng))))) for each in sampled if each.samples]
     if isinstance(calls, Profile):
-        for record in calls.distinct():
-            with policies.policy(**dataclasses.asdict(record.policy)):
-                count += warmup([(record.op, dict(record.arguments))])
-        return count
-    for op, *arguments in calls:
-        named = arguments.pop() if arguments and isinstance(arguments[-1], dict) else {}
-        definition = registry.definition_of(op)
-        resolved(definition, selection.bind(definition, tuple(arguments), named))
-        Op(definition)(
-            *(materialize(x, rng) for x in arguments), **{k: materialize(x, rng) for k, x in named.items()}
-        )
-        count += 1
-    return count
+        distinct = calls.distinct()
+        for record in distinct:
+            settings, outer = dict(vars(record.policy)), policies.current_policy(record.op)
+            if outer.strategy == "autotune":
+                settings |= {"strategy": outer.strategy, "tuning_budget": outer.tuning_budget}
+            with policies.policy(**settings):
+                _warm(record.op, dict(record.arguments))
+        return len(distinct)
+    if calls is None:
+        draw = samples.Sampler(np.random.default_rng(0))
+        definitions = list(registry.all_definitions().values())
+        calls = [(each, next(iter(each.samples(draw)))) for each in definitions if each.samples]
+    listed = list(calls)
+    for call in listed:
+        _warm(*call)
+    return len(listed)
+
+
+def _warm(op: Any, *arguments: Any) -> None:
+    definition = registry.definition_of(op)
+    named = dict(arguments[-1]) if arguments and isinstance(arguments[-1], dict) else None
+    arguments, named = (arguments, {}) if named is None else (arguments[:-1], named)
+    kernel = named.pop("kernel", None)
+    bound = selection.bind(definition, arguments, named)
+    selection.resolved(definition, bound, kernel=kernel)  # Refuses a bad spec before it is made real.
+    values = running.with_copies(samples.materialize(bound), definition.mutates)
+    # In the caller's own form, since that is part of a plan's key.
+    positional = list(values.values())[: len(arguments)]
+    Op(definition)(*positional, kernel=kernel, **{name: values[name] for name in named})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import enum
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -105,7 +106,7 @@ def describe(name: str, value: Any) -> Any:
         return value.spec
     if isinstance(value, np.generic):
         return value.item()
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(describe(name, item) for item in value) if isinstance(value, list) else value
 
 
 def to_plain(described: Any) -> Any:
@@ -125,6 +126,11 @@ def to_plain(described: Any) -> Any:
     return described if isinstance(described, bool | int | float | str | None) else repr(described)
 
 
+def as_json(value: Any) -> Any:
+    """What storing a value, such as a configuration, and reading it back would give."""
+    return json.loads(json.dumps(value, default=lambda x: x.item() if isinstance(x, np.generic) else str(x)))
+
+
 def from_plain(plain: Any) -> Any:
     if isinstance(plain, dict):
         fields = {name: from_plain(value) for name, value in plain.items() if name != "kind"}
@@ -142,7 +148,9 @@ class Problem:
 
     sizes: Mapping[str, int]
     """The shape symbols that costs and traits refer to."""
-    outputs: Mapping[str, Spec]
+    outputs: Mapping[str, Spec | None]
+    """In the order of the results. None is one that this call lacks. An op that works in place names
+    the arguments that it returns, if any."""
     regime: str = "default"
     features: frozenset[str] = field(default_factory=frozenset)
     """What a kernel must support, such as `mask` or `paged`."""
@@ -157,8 +165,11 @@ class Call:
     """Every argument by name. A tensor is a `Spec` or a `PackedSpec`."""
     sizes: Mapping[str, int]
     outputs: Mapping[str, Spec]
+    """Those that this call has."""
     regime: str
     features: frozenset[str]
+    results: tuple[str, ...] = ()
+    """The names of all outputs in order, absent ones included."""
 
     @property
     def tensors(self) -> dict[str, Any]:
@@ -174,4 +185,5 @@ class Call:
 
 
 def show_call(op: str, arguments: Mapping[str, Any]) -> str:
-    return f"{op}({', '.join(f'{name}={show(value)}' for name, value in arguments.items() if value is not None)})"
+    shown = (f"{name}={show(value)}" for name, value in arguments.items() if value is not None)
+    return f"{op}({', '.join(shown)})"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -26,11 +27,21 @@ class Cost:
     efficiency: float = 1.0
     """The share of the roofline that the kernel reaches. Integer kernels can pass its float32 rate."""
 
+    @property
+    def terms(self) -> tuple[float, float, float]:
+        """The overhead, and the flops and bytes that would take as long at the roofline itself."""
+        return self.overhead, self.flops / self.efficiency, self.bytes / min(self.efficiency, 1.0)
+
     def seconds(self, roofline: Roofline) -> float:
-        computing = self.flops / (roofline.flops_per_second * self.efficiency)
-        moving = self.bytes / (roofline.bytes_per_second * min(self.efficiency, 1.0))
+        overhead, flops, moved = self.terms
         # The two overlap, but never perfectly.
-        return self.overhead + math.hypot(computing, moving)
+        return overhead + math.hypot(flops / roofline.flops_per_second, moved / roofline.bytes_per_second)
+
+
+def rank_alike_everywhere(costs: Iterable[Cost]) -> bool:
+    """Whether their order is the same under any roofline."""
+    pairs = itertools.pairwise(sorted(cost.terms for cost in costs))
+    return all(a <= b for low, high in pairs for a, b in zip(low, high, strict=True))
 
 
 CostFunction = Callable[[Call], Cost]
@@ -44,6 +55,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Mod: operator.mod,
     ast.Pow: math.pow,
     ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
 }
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     "min": min,
@@ -73,6 +85,10 @@ def parse(text: str) -> Callable[[Mapping[str, float]], float]:
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 function, parts = _OPERATORS[type(op)], [build(operand)]
             case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+                if not arguments or (len(arguments) > 1) != (name in ("min", "max")):
+                    raise ArgumentError(
+                        f"in the cost {text!r}, {name} cannot take {len(arguments)} arguments"
+                    )
                 function, parts = _FUNCTIONS[name], [build(argument) for argument in arguments]
             case _:
                 raise ArgumentError(f"the cost {text!r} may hold only arithmetic, not {ast.unparse(node)!r}")

@@ -1,8 +1,9 @@
 """Whether a kernel can run a call, and if not, why."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from tegula.dispatch.calls import Call, Code, kind_of
+from tegula.compiler import dtypes
+from tegula.dispatch.calls import Call, Code, Packed, kind_of
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS
@@ -10,6 +11,8 @@ from tegula.dispatch.registry import Band, Kernel, MultipleOf
 from tegula.runtime.arrays import Spec
 
 Refusal = tuple[str, str]
+
+_DTYPE_NAMES = frozenset(dtype.name for dtype in dtypes.BY_NUMPY)
 
 
 def refusal(
@@ -27,15 +30,10 @@ def _incapabilities(kernel: Kernel, call: Call, platform: Platform) -> Iterator[
     for role, tensor in call.tensors.items():
         is_plain = isinstance(tensor, Spec)
         allowed = kernel.dtypes.get(role)
-        if is_plain and tensor.device != platform.device:
+        if is_plain and tensor.device.partition(":")[0] not in ("cpu", platform.device):
             yield Code.PLATFORM, f"`{role}` is on {tensor.device}, but the platform is {platform.device}"
-        if allowed is None and not is_plain and kernel.band is not Band.REFERENCE:
-            yield Code.FORMAT, f"`{role}` is packed as {tensor.format}, but it takes only plain arrays"
-        if allowed is not None and kind_of(tensor) not in allowed and (is_plain or "packed" not in allowed):
-            yield (
-                Code.DTYPE if is_plain else Code.FORMAT,
-                f"`{role}` is {kind_of(tensor)}, but it takes {', '.join(allowed)}",
-            )
+        if allowed is not None or kernel.band is not Band.REFERENCE:
+            yield from _wrong_kind(role, tensor, allowed)
         if is_plain and not kernel.strided and not _is_row_major(tensor):
             yield (
                 Code.LAYOUT,
@@ -44,22 +42,39 @@ def _incapabilities(kernel: Kernel, call: Call, platform: Platform) -> Iterator[
     if kernel.band is not Band.REFERENCE and (lacking := sorted(call.features - set(kernel.features))):
         yield Code.FEATURES, f"the call uses {', '.join(lacking)}, which it does not support"
     for symbol, sizes in kernel.traits.items():
-        if call.sizes.get(symbol) not in sizes:
-            wanted = (
-                sizes
-                if isinstance(sizes, MultipleOf)
-                else f"in {sizes if isinstance(sizes, range) else sorted(sizes)}"
-            )
-            yield Code.TRAIT, f"{symbol} is {call.sizes.get(symbol)}, but must be {wanted}"
+        if symbol not in call.sizes or call.sizes[symbol] not in sizes:
+            yield Code.TRAIT, f"{symbol} is {call.sizes.get(symbol)}, but must be {show_trait(sizes)}"
     if kernel.only_regimes and call.regime not in kernel.regimes:
         yield Code.REGIME, f"the regime is {call.regime}, but it runs only {', '.join(kernel.regimes)}"
-    if kernel.outputs and list(kernel.outputs) != list(call.outputs):
+    if kernel.outputs and list(kernel.outputs) != list(call.results):
         yield (
             Code.FEATURES,
-            f"it gives {', '.join(kernel.outputs)}, but the call needs {', '.join(call.outputs)}",
+            f"it gives {', '.join(kernel.outputs)}, but the call needs {', '.join(call.results)}",
         )
     if kernel.accepts and (found := kernel.accepts(call)):
         yield found
+
+
+def _wrong_kind(role: str, tensor: Spec | Packed, allowed: Collection[str] | None) -> Iterator[Refusal]:
+    kind, plain = kind_of(tensor), [name for name in allowed or () if name in _DTYPE_NAMES]
+    formats = [name for name in allowed or () if name not in plain]
+    if not isinstance(tensor, Spec):
+        if kind not in formats and "packed" not in formats:
+            yield (
+                Code.FORMAT,
+                f"`{role}` is packed as {kind}, but it takes {', '.join(formats) or 'only plain arrays'}",
+            )
+    elif formats and not plain:
+        yield Code.FORMAT, f"`{role}` is a plain {kind} array, but it takes only packed weights"
+    elif allowed is not None and kind not in plain:
+        yield Code.DTYPE, f"`{role}` is {kind}, but it takes {', '.join(plain)}"
+
+
+def show_trait(sizes: Collection[int] | MultipleOf) -> str:
+    if isinstance(sizes, range):
+        steps = f" in steps of {sizes.step}" if sizes.step != 1 else ""
+        return f"from {sizes.start} to {sizes.stop - 1}{steps}"
+    return str(sizes) if isinstance(sizes, MultipleOf) else f"one of {sorted(sizes)}"
 
 
 def _is_row_major(tensor: Spec) -> bool:
@@ -79,7 +94,7 @@ def shortfalls(kernel: Kernel, policy: Policy, *, is_forced: bool) -> Iterator[R
             yield Code.PRECISION, f"the policy bounds the {BOUNDS[name]} at {bound:g}, and it {state}"
         if claim is not None and claim > bound:
             yield Code.PRECISION, f"its {BOUNDS[name]} may reach {claim:g}, above the policy's {bound:g}"
-    if policy.accumulate == "float64" and precision.accumulate != "float64":
+    if policy.accumulate == "float64" and not (precision.audited and precision.accumulate == "float64"):
         yield Code.PRECISION, f"it accumulates in {precision.accumulate}, but the policy asks for float64"
     if policy.deterministic and not (precision.audited and precision.invariant):
         yield (

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from tegula.backends.cpu.target import MODELS, Target, host
+from tegula.errors import ArgumentError
 from tegula.runtime import disk, threads, timing
 
 # For a machine that cannot be measured: one core's clock and its share of the memory bus.
 _NOMINAL_HERTZ = 3e9
 _NOMINAL_CORE_BANDWIDTH = 12e9
+_VENDORS = {"znver": "amd", "bdver": "amd", "btver": "amd", "apple": "apple"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Roofline:
     """In float32."""
     bytes_per_second: float
     measured: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.flops_per_second > 0 and self.bytes_per_second > 0):
+            raise ArgumentError(f"a roofline's rates must be positive, got {self}")
 
 
 @dataclass(frozen=True)
@@ -67,31 +74,25 @@ class Requirement:
 
     def mismatch(self, platform: Platform) -> str | None:
         for name in ("device", "vendor", "architecture"):
-            if getattr(self, name) not in (None, getattr(platform, name)):
-                return f"it needs the {name} {getattr(self, name)}, but the platform has {getattr(platform, name) or 'none named'}"
+            needed, found = getattr(self, name), getattr(platform, name)
+            if needed not in (None, found):
+                return f"it needs the {name} {needed}, but the platform has {found or 'none named'}"
+        rest = f"of the architecture, but the platform has {platform.version}"
         if self.min_version is not None and platform.version < self.min_version:
-            return f"it needs version {self.min_version} or later of the architecture, but the platform has {platform.version}"
+            return f"it needs version {self.min_version} or later {rest}"
         if self.max_version is not None and platform.version > self.max_version:
-            return f"it needs version {self.max_version} or earlier of the architecture, but the platform has {platform.version}"
+            return f"it needs version {self.max_version} or earlier {rest}"
         return None
 
     @property
     def demands(self) -> int:
-        return sum(value not in (None, ()) for value in vars(self).values())
+        return sum(map(bool, vars(self).values()))
 
 
 def _of_target(target: Target, thread_count: int) -> Platform:
     levels = (level for level in (4, 3, 2) if target.features.issuperset(MODELS[f"x86-64-v{level}"]))
-    if target.is_x86:
-        vendor = (
-            "amd"
-            if target.cpu.startswith(("znver", "bdver", "btver"))
-            else ""
-            if "x86-64" in target.cpu
-            else "intel"
-        )
-    else:
-        vendor = "apple" if target.cpu.startswith("apple") else "arm"
+    unnamed = "" if "x86-64" in target.cpu or target.cpu == "generic" else "intel" if target.is_x86 else "arm"
+    vendor = next((vendor for start, vendor in _VENDORS.items() if target.cpu.startswith(start)), unnamed)
     architecture, version = ("x86_64", next(levels, 1)) if target.is_x86 else ("aarch64", 8)
     return Platform("cpu", vendor, architecture, version, target.features, target.cpu, thread_count)
 
@@ -109,10 +110,11 @@ def fingerprint(platform: Platform) -> str:
     return hashlib.sha256(repr(dataclasses.replace(platform, roofline=None)).encode()).hexdigest()[:16]
 
 
-def roofline_of(platform: Platform) -> Roofline:
+def roofline_of(platform: Platform, *, may_measure: bool = True) -> Roofline:
+    """The one that the description gives, else this machine's own, else a guess from the vector width."""
     if platform.roofline is not None:
         return platform.roofline
-    if platform == this_platform():
+    if may_measure and platform == this_platform():
         return _measured_roofline(_roofline_file())
     lanes = 16 if "avx512bw" in platform.features else 8 if "avx2" in platform.features else 4
     return Roofline(
@@ -129,7 +131,8 @@ def _roofline_file() -> Path:
 def _measured_roofline(path: Path) -> Roofline:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         stored = json.loads(path.read_bytes())
-        if min(rates := [float(stored[name]) for name in ("flops_per_second", "bytes_per_second")]) > 0:
+        rates = [float(stored[name]) for name in ("flops_per_second", "bytes_per_second")]
+        if stored["schema_version"] == 1 and all(0 < rate < math.inf for rate in rates):
             return Roofline(rates[0], rates[1], measured=True)
     return measure_roofline()
 

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+import numbers
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +43,23 @@ class Policy:
         require_known("accumulator", self.accumulate, ("float32", "float64"))
         for name in ("max_error", "max_ulp", "max_absolute", "tuning_budget"):
             bound = getattr(self, name)
-            if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+            if bound is None and name != "tuning_budget":
+                continue
+            if not (isinstance(bound, numbers.Real) and float(bound) >= 0):
                 raise ArgumentError(f"a policy's {name} must be a number that is not negative, got {bound!r}")
+            object.__setattr__(self, name, float(bound))
+        for name in ("deterministic", "strict"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ArgumentError(f"a policy's {name} must be True or False, got {flag!r}")
+
+    def to_plain(self) -> dict[str, Any]:
+        """For JSON, which has no infinity."""
+        return {name: "inf" if value == math.inf else value for name, value in vars(self).items()}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Policy:
+        settings: dict[str, Any] = {name: math.inf if x == "inf" else x for name, x in plain.items()}
+        return cls(**settings)
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -61,19 +77,14 @@ class Scope:
     overrides: tuple[tuple[str, str], ...] = ()
 
     def policy_for(self, op: str | None) -> Policy:
-        return Policy(
-            **{
-                name: value
-                for target, pairs in self.settings
-                if target in (None, op)
-                for name, value in pairs
-            }
-        )
+        blocks = (pairs for target, pairs in self.settings if target in (None, op))
+        return Policy(**{name: value for pairs in blocks for name, value in pairs})
 
 
 # A call's cache key holds the scope by address, so equal scopes should be one object.
 _interned = functools.lru_cache(maxsize=256)(lambda scope: scope)
-scope: ContextVar[Scope] = ContextVar("scope", default=_interned(Scope()))
+_OUTERMOST = _interned(Scope())
+scope: ContextVar[Scope] = ContextVar("scope", default=_OUTERMOST)
 
 
 @contextlib.contextmanager
@@ -108,6 +119,7 @@ def override(target: Any, choice: str) -> contextlib.AbstractContextManager[None
 
 
 def check_override(target: str, choice: str, where: str = "") -> None:
+    registry.plugins()
     op, dot, regime = target.partition(".")
     definition = registry.definition_of(op, where)
     if dot:

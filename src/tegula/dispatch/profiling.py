@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import threading
@@ -45,20 +44,17 @@ class Profile:
 
     def distinct(self) -> list[Record]:
         """One record of each different call."""
-        return list(
-            {
-                (record.op, record.policy, *record.arguments.values()): record for record in self.records
-            }.values()
-        )
+        return list({(x.op, x.policy, *x.arguments.values()): x for x in self.records}.values())
 
     def summary(self) -> str:
-        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        times: dict[tuple[Any, ...], list[float]] = defaultdict(list)
         for record in self.records:
             times[record.kernel, record.call].append(record.seconds)
         lines = [f"{'total ms':>10} {'calls':>7} {'mean µs':>10}  kernel, call"]
         for (kernel, call), each in sorted(times.items(), key=lambda item: -sum(item[1])):
+            total = sum(each)
             lines.append(
-                f"{1e3 * sum(each):10.3f} {len(each):7} {1e6 * sum(each) / len(each):10.1f}  {kernel}, {call}"
+                f"{1e3 * total:10.3f} {len(each):7} {1e6 * total / len(each):10.1f}  {kernel}, {call}"
             )
         return "\n".join(lines)
 
@@ -86,7 +82,7 @@ class Profile:
             {
                 **{name: getattr(record, name) for name in ("op", "kernel", "start", "seconds", "thread")},
                 "arguments": {name: to_plain(value) for name, value in record.arguments.items()},
-                "policy": dataclasses.asdict(record.policy),
+                "policy": record.policy.to_plain(),
             }
             for record in self.records
         ]
@@ -106,7 +102,8 @@ class Profile:
 
 def _record(row: dict[str, Any]) -> Record:
     arguments = {name: from_plain(value) for name, value in row["arguments"].items()}
-    return Record(**row | {"arguments": arguments, "policy": Policy(**row["policy"])})
+    row.update(arguments=arguments, policy=Policy.from_plain(row["policy"]))
+    return Record(**row)
 
 
 active: list[list[Record]] = []

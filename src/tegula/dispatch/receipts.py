@@ -55,11 +55,7 @@ class Receipt:
         return self.selected is not None
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self)
-        # JSON has no infinity.
-        fields["policy"] = {
-            name: "inf" if value == float("inf") else value for name, value in fields["policy"].items()
-        }
+        fields = dataclasses.asdict(self) | {"policy": self.policy.to_plain()}
         return json.dumps(
             {"schema_version": SCHEMA_VERSION, "executable": self.executable, **fields}, indent=2
         )
@@ -70,11 +66,9 @@ class Receipt:
         try:
             del fields["executable"]
             roofline = fields["platform"]["roofline"]
-            parts = {
+            parts: dict[str, Any] = {
                 "platform": Platform(**fields["platform"] | {"roofline": roofline and Roofline(**roofline)}),
-                "policy": Policy(
-                    **{name: float(x) if x == "inf" else x for name, x in fields["policy"].items()}
-                ),
+                "policy": Policy.from_plain(fields["policy"]),
                 "candidates": tuple(map(_candidate, fields["candidates"])),
             }
             return cls(**fields | parts)
@@ -104,7 +98,8 @@ class Receipt:
 
 def _candidate(fields: dict[str, Any]) -> Candidate:
     cost = fields["cost"] and Cost(**fields["cost"])
-    return Candidate(**fields | {"precision": Precision(**fields["precision"]), "cost": cost})
+    fields.update(precision=Precision(**fields["precision"]), cost=cost)
+    return Candidate(**fields)
 
 
 def read_versioned(text: str | bytes, what: str, version: int) -> dict[str, Any]:
@@ -114,5 +109,5 @@ def read_versioned(text: str | bytes, what: str, version: int) -> dict[str, Any]
         raise SettingError(f"the {what} is not valid JSON: {error}") from error
     found = fields.pop("schema_version", None) if isinstance(fields, dict) else None
     if found != version:
-        raise SettingError(f"expected a {what} of schema_version {version}, found {found}")
+        raise SettingError(f"the {what} must have the schema_version {version}, but has {found}")
     return dict(fields)

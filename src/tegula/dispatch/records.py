@@ -6,21 +6,29 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tegula.dispatch import platforms, registry
-from tegula.dispatch.calls import Call, kind_of
+from tegula.dispatch import accuracy, platforms, registry
+from tegula.dispatch.calls import Call, as_json, kind_of
 from tegula.dispatch.platforms import Platform
+from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.receipts import read_versioned
 from tegula.dispatch.registry import Config, Kernel
 from tegula.errors import SettingError
-from tegula.runtime import disk
+from tegula.runtime import disk, launcher
 from tegula.runtime.arrays import Spec
 
 SCHEMA_VERSION = 1
-_FIELDS = {"key": dict, "revisions": dict, "kernel": str, "config": dict | None, "seconds": float}
+_FIELDS: dict[str, Any] = {
+    "key": dict,
+    "revisions": dict,
+    "kernel": str,
+    "config": dict | None,
+    "seconds": float | int,
+    "errors": dict,
+}
 
 # So that a cache folder that cannot be written does not cost a tuning run for each call.
 _in_memory: dict[Path, dict[str, Any]] = {}
@@ -30,9 +38,10 @@ def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, 
     tensors = call.tensors.items()
     return {
         "machine": platforms.fingerprint(platform),
+        "backend": launcher.backend(),
         "op": call.op,
         "regime": call.regime,
-        "sizes": {symbol: 1 << (size - 1).bit_length() if size else 0 for symbol, size in call.sizes.items()},
+        "sizes": {symbol: 1 << int(n - 1).bit_length() if n else 0 for symbol, n in call.sizes.items()},
         "tensors": {role: kind_of(tensor) for role, tensor in tensors},
         "strided": [role for role, x in tensors if isinstance(x, Spec) and x.strides[-1:] not in ((), (1,))],
         "features": sorted(call.features),
@@ -41,29 +50,32 @@ def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, 
 
 
 def _path(key: dict[str, Any]) -> Path:
-    return (
-        disk.root()
-        / "tuning"
-        / f"record-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()}.json"
-    )
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return disk.root() / "tuning" / f"record-{digest}.json"
 
 
 def _is_whole(record: Any) -> bool:
-    return isinstance(record, dict) and all(
-        isinstance(record.get(name, ...), kind) for name, kind in _FIELDS.items()
-    )  # type: ignore[arg-type]
+    return (
+        isinstance(record, dict)
+        and all(isinstance(record.get(name, ...), kind) for name, kind in _FIELDS.items())
+        and all(isinstance(record["errors"].get(name), float | int) for name in BOUNDS)
+    )
 
 
 def _read(path: Path) -> dict[str, Any] | None:
+    # Memory comes first: the file may be a stale one that could not be replaced.
+    if path in _in_memory:
+        return _in_memory[path]
     with contextlib.suppress(OSError, SettingError):
         record = read_versioned(path.read_bytes(), "tuning record", SCHEMA_VERSION)
         if _is_whole(record):
             return record
-    return _in_memory.get(path)
+    return None
 
 
 def _write(record: dict[str, Any]) -> None:
     path = _path(record["key"])
+    _in_memory.pop(path, None)
     platforms.store_json(path, {"schema_version": SCHEMA_VERSION, **record})
     if _read(path) != record:
         _in_memory[path] = record
@@ -76,11 +88,13 @@ def _drop(path: Path) -> None:
             path.unlink()
 
 
-def _as_stored(config: Config | None) -> Any:
-    return json.loads(json.dumps(config and dict(config)))
+def as_stored(config: Config | None) -> Any:
+    return None if config is None else as_json(dict(config))
 
 
-def find(call: Call, rivals: Sequence[Kernel], platform: Platform) -> tuple[Kernel, Config | None] | None:
+def find(
+    call: Call, rivals: Sequence[Kernel], platform: Platform, bounds: Mapping[str, float]
+) -> tuple[Kernel, Config | None] | None:
     path = _path(_key(call, rivals, platform))
     if (record := _read(path)) is None:
         return None
@@ -88,9 +102,11 @@ def find(call: Call, rivals: Sequence[Kernel], platform: Platform) -> tuple[Kern
     if winner is None or record["revisions"] != {kernel.name: kernel.revision for kernel in rivals}:
         _drop(path)
         return None
+    if accuracy.excess(record["errors"], bounds):  # It won under a looser policy.
+        return None
     # Another shape of the bucket may not allow the configuration that won.
     configs = winner.configs_for(call)
-    return winner, next((config for config in configs if _as_stored(config) == record["config"]), configs[0])
+    return winner, next((config for config in configs if as_stored(config) == record["config"]), configs[0])
 
 
 def keep(
@@ -100,6 +116,7 @@ def keep(
     winner: Kernel,
     config: Config | None,
     seconds: float,
+    errors: Mapping[str, float],
 ) -> None:
     revisions = {kernel.name: kernel.revision for kernel in rivals}
     key = _key(call, rivals, platform)
@@ -108,8 +125,9 @@ def keep(
             "key": key,
             "revisions": revisions,
             "kernel": winner.name,
-            "config": _as_stored(config),
+            "config": as_stored(config),
             "seconds": seconds,
+            "errors": dict(errors),
         }
     )
 
@@ -129,7 +147,7 @@ def export_tuning(path: str | os.PathLike[str]) -> int:
 
 
 def import_tuning(path: str | os.PathLike[str]) -> int:
-    """Adds the records of an exported file, and gives their number. Each applies only on its own kind of machine."""
+    """Adds the records of an exported file, and gives their number. Each holds only on its kind of CPU."""
     found = read_versioned(Path(path).read_bytes(), f"tuning file ({path})", SCHEMA_VERSION).get("records")
     if not isinstance(found, list) or not all(map(_is_whole, found)):
         raise SettingError(f"{path} holds something other than tuning records")

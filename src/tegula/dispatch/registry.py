@@ -20,6 +20,7 @@ from tegula.dispatch.revisions import revision_of
 from tegula.errors import TegulaWarning
 
 ENTRY_POINT_GROUP = "tegula.plugins"
+REFERENCE = "reference"
 _BUILT_IN_OPS = "tegula.ops"
 
 Config = Mapping[str, Any]
@@ -88,7 +89,7 @@ class Kernel:
         return inspect.signature(self.function).parameters
 
     def configs_for(self, call: Call) -> Sequence[Config | None]:
-        return self.configs(call) if self.configs else [None]
+        return (self.configs and self.configs(call)) or [None]
 
 
 Oracle = Callable[[Call, Kernel], float | None]
@@ -106,13 +107,22 @@ class Definition:
     regimes: Sequence[str] = ("default",)
     check_values: Callable[..., None] | None = None
     """Raises on bad contents, such as an id past the table, before any kernel runs."""
+    mutates: Sequence[str] = ()
+    """The arguments that it updates in place. Its reference gives their new contents."""
     in_place: Collection[str] = ()
     """The arguments that may be the very same elements as an output."""
     batched: Collection[str] = ()
     """The arguments whose first axis counts independent rows, as that of each output does."""
     kernels: dict[str, Kernel] = field(default_factory=dict)
     oracle: Oracle | None = None
-    plans: dict[bytes, Any] = field(default_factory=dict)
+    plans: dict[bytes | None, Any] = field(default_factory=dict)
+    generation: object = field(default_factory=object)
+    """Replaced by each invalidation, so that a plan that was being made meanwhile is known to be stale."""
+    warned_fallbacks: set[tuple[str | None, ...]] = field(default_factory=set)
+
+    def invalidate(self) -> None:
+        self.generation = object()
+        self.plans.clear()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -132,7 +142,7 @@ _loading = threading.RLock()
 
 def invalidate() -> None:
     for definition in list(definitions.values()):
-        definition.plans.clear()
+        definition.invalidate()
 
 
 def all_definitions() -> dict[str, Definition]:
@@ -144,13 +154,13 @@ def all_definitions() -> dict[str, Definition]:
 def definition_of(op: Any, where: str = "") -> Definition:
     if isinstance(found := getattr(op, "definition", op), Definition):
         return found
-    if op not in definitions:
+    if not isinstance(op, str) or op not in definitions:
         require_known("op", op, all_definitions(), where)
     return definitions[op]
 
 
 def plugins() -> list[Plugin]:
-    """Loads each entry point once. It names a module that registers when imported, or a function that does."""
+    """Loads each entry point once. It names a module that registers on import, or a function that does."""
     global _plugins
     with _loading:
         if _plugins is None:
@@ -159,24 +169,27 @@ def plugins() -> list[Plugin]:
             _plugins = []
             for point in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP)):
                 _plugins.append(Plugin(point.name, point.value, _load(point)))
+            # Only now, since a warning may have been turned into an error.
+            for name, _, error in _plugins:
+                if error:
+                    warnings.warn(
+                        f"the plugin {name!r} failed to load ({error})", TegulaWarning, stacklevel=2
+                    )
         return _plugins
 
 
 def _load(point: Any) -> str | None:
     importlib.import_module(_BUILT_IN_OPS)
-    before = {
-        name: (definition, dict(definition.kernels), definition.oracle)
-        for name, definition in definitions.items()
-    }
+    before = {name: (definition.kernels, definition.oracle) for name, definition in definitions.items()}
     try:
         if callable(loaded := point.load()):
             loaded()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         # What a plugin registered before it failed cannot be trusted.
-        definitions.clear()
-        for name, (definitions[name], kernels, oracle) in before.items():
-            definitions[name].kernels, definitions[name].oracle = kernels, oracle
-        problem = f"{type(error).__name__}: {error}"
-        warnings.warn(f"the plugin {point.name!r} failed to load ({problem})", TegulaWarning, stacklevel=2)
-        return problem
+        for name in definitions.keys() - before:
+            del definitions[name]
+        for name, definition in definitions.items():
+            definition.kernels, definition.oracle = before[name]
+        invalidate()
+        return f"{type(error).__name__}: {error}"
     return None

@@ -13,6 +13,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch.calls import Call
 from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
+from tegula.runtime import timing
 from tegula.runtime.arrays import Spec, address_of
 
 _ALIGNMENT = 64
@@ -23,25 +24,35 @@ _WORTH_ALIGNING = 1 << 16
 def runner(
     definition: Definition, kernel: Kernel, config: Config | None, given: Collection[str]
 ) -> Callable[..., None]:
-    """Gives a function of the op's arguments and `out=`. `given` names those that the caller passes."""
+    """Gives a function of the op's arguments and `out=`. `given` names those that the caller passes.
+
+    For an op that works in place, `out` is the arguments that it changes.
+    """
+    declared = definition.signature.parameters
     missing = {
-        name: definition.signature.parameters[name].default
+        name: declared[name].default
         for name, parameter in kernel.parameters.items()
-        if name in definition.signature.parameters
-        and name not in given
-        and parameter.default is inspect.Parameter.empty
+        if name in declared and name not in given and parameter.default != declared[name].default
     }
     missing |= config or {}
     function = functools.partial(kernel.function, **missing) if missing else kernel.function
     if "out" in kernel.parameters:
         return function
+    label = f"{definition.name}: {kernel.name}"
 
     def run(*arguments: Any, out: Any, **named: Any) -> None:
-        for target, result in zip(as_outputs(out), as_outputs(function(*arguments, **named)), strict=True):
+        returned = function(*arguments, **named)
+        if returned is None and definition.mutates:
+            return
+        targets, results = as_outputs(out), as_outputs(returned)
+        if returned is None or len(results) != len(targets):
+            count = 0 if returned is None else len(results)
+            raise TegulaError(f"{label} gave {count} results, not {len(targets)}")
+        for target, result in zip(targets, results, strict=True):
+            if target is None:
+                continue
             if np.shape(result) != target.shape:
-                raise TegulaError(
-                    f"{definition.name}: {kernel.name} gave the shape {np.shape(result)}, not {target.shape}"
-                )
+                raise TegulaError(f"{label} gave the shape {np.shape(result)}, not {target.shape}")
             with np.errstate(all="ignore"):
                 target[...] = result
 
@@ -52,31 +63,65 @@ def as_outputs(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def allocator(spec: Spec) -> Callable[[], Array]:
-    if spec.nbytes < _WORTH_ALIGNING:
+def as_result(outputs: tuple[Any, ...]) -> Any:
+    return outputs if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def written(definition: Definition, call: Call) -> list[Spec | None]:
+    """What a kernel writes, in order. None stands for an output that this call lacks."""
+    if definition.mutates:
+        return [call.arguments[name] for name in definition.mutates]
+    return [call.outputs.get(name) for name in call.results]
+
+
+def is_empty(definition: Definition, call: Call) -> bool:
+    return not any(spec and spec.size for spec in written(definition, call))
+
+
+def allocator(spec: Spec | None) -> Callable[[], Array | None]:
+    if spec is None:
+        return lambda: None
+    is_row_major = spec.strides == Spec(spec.shape, spec.dtype).strides or not spec.size
+    if is_row_major and spec.nbytes < _WORTH_ALIGNING:
         return functools.partial(np.empty, spec.shape, spec.dtype)
+    # A contract may order an output's axes differently in memory, such as with the channels last.
+    strides = None if is_row_major else [stride * spec.itemsize for stride in spec.strides]
 
     def aligned() -> Array:
         memory = np.empty(spec.nbytes + _ALIGNMENT, np.uint8)
-        return np.ndarray(spec.shape, spec.dtype, memory, -address_of(memory) % _ALIGNMENT)
+        return np.ndarray(spec.shape, spec.dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
 
     return aligned
+
+
+def with_copies(arguments: Mapping[str, Any], roles: Collection[str] | None = None) -> dict[str, Any]:
+    """The arguments, with private copies of the arrays in `roles`, or of all."""
+    return {
+        name: timing.private_copy(x) if isinstance(x, np.ndarray) and (roles is None or name in roles) else x
+        for name, x in arguments.items()
+    }
 
 
 def prepared(
     definition: Definition, kernel: Kernel, config: Config | None, call: Call, arguments: Mapping[str, Any]
 ) -> tuple[Callable[[], None], tuple[Array, ...]]:
-    """A function that runs one kernel on these arguments, and the outputs that it fills."""
-    outputs = tuple(allocator(spec)() for spec in call.outputs.values())
-    parameters = definition.signature.parameters
-    positional = [
-        value for name, value in arguments.items() if parameters[name].kind < inspect.Parameter.KEYWORD_ONLY
-    ]
-    keywords = list(arguments.items())[len(positional) :]
-    named = {
-        name: x for name, x in keywords if name in kernel.parameters or x is not parameters[name].default
-    }
-    run = runner(definition, kernel, config, arguments)
-    return functools.partial(
-        run, *positional, out=outputs if len(outputs) > 1 else outputs[0], **named
-    ), outputs
+    """A function that runs one kernel on these arguments, and the arrays that it writes.
+
+    Arguments that the op changes are copied first. Those left at their defaults are not passed.
+    """
+    arguments = with_copies(arguments, definition.mutates)
+    outputs = tuple(arguments[name] for name in definition.mutates) or tuple(
+        allocator(spec)() for spec in written(definition, call)
+    )
+    present = tuple(output for output in outputs if output is not None)
+    if is_empty(definition, call):
+        return lambda: None, present
+    declared = definition.signature.parameters
+    given = {name: x for name, x in arguments.items() if x is not declared[name].default}
+    named, positional = dict(given), []
+    for name, parameter in declared.items():
+        if name not in named or parameter.kind is inspect.Parameter.KEYWORD_ONLY:
+            break
+        positional.append(named.pop(name))
+    run = runner(definition, kernel, config, given)
+    return functools.partial(run, *positional, out=as_result(outputs), **named), present

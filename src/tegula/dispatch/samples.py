@@ -1,11 +1,16 @@
-"""The named families of inputs on which precision claims are measured."""
+"""Made-up inputs: the families on which precision claims are measured, and stand-ins for specs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
+from tegula.dispatch.calls import describe, is_tensor
+from tegula.runtime import timing
+from tegula.runtime.arrays import Spec, as_numpy, is_array
 
 FAMILIES = ("normal", "wide", "outliers")
 _OUTLIER_SHARE, _OUTLIER_SIZE = 0.01, 30.0
@@ -30,3 +35,25 @@ class Sampler:
     def normal(self, shape: tuple[int, ...], dtype: Any = np.float32, *, scale: float = 1.0) -> Array:
         """For inputs, such as weights, that stay normal in every family."""
         return Sampler(self.rng).floats(shape, dtype, scale=scale)
+
+
+def materialize(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as kernels take them.
+
+    A description becomes random floats, true flags, or zeros for integers, which are often indices.
+    """
+    rng = np.random.default_rng(0)
+
+    def tensor(name: str, value: Any) -> Any:
+        if isinstance(value, Spec):
+            array = timing.strided_zeros(value.shape, value.dtype, value.strides)
+            is_float = dtypes.as_dtype(value.dtype).is_float
+            array[...] = rng.standard_normal(value.shape, np.float32) if is_float else value.dtype == bool
+            return array
+        if is_tensor(value):
+            return value.example(rng)
+        if isinstance(value, list | np.generic):
+            return describe(name, value)
+        return as_numpy(value, name) if is_array(value) else value
+
+    return {name: tensor(name, value) for name, value in arguments.items()}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.dispatch import filters, overrides, platforms, policies, records, registry
+from tegula.dispatch import costs, filters, overrides, platforms, policies, records, registry
 from tegula.dispatch.calls import (
     Call,
     Code,
     InvalidCall,
     InvalidDType,
+    NoKernelError,
     describe,
     is_tensor,
     show_call,
@@ -32,7 +34,7 @@ _LOSSES = {
     "oracle": "the oracle scored it lower",
     "objective": "another suits the objective better",
     "band": "it is in a lower band",
-    "speed": "it is predicted to be slower, or its cost is unknown",
+    "speed": "it is predicted to be slower",
     "priority": "it has a lower priority",
 }
 
@@ -48,6 +50,14 @@ class Selection:
     """Whether an override, an objective or an oracle made the choice."""
     is_tuned: bool = False
     invalid: InvalidCall | None = None
+    generation: object = None
+    """The definition's, from before anything was looked at."""
+
+    @property
+    def valid_call(self) -> Call:
+        if self.call is None:
+            raise self.invalid or AssertionError
+        return self.call
 
 
 def bind(definition: Definition, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,9 +82,13 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
     except InvalidCall as error:
         kind = InvalidDType if error.code is Code.DTYPE else InvalidCall
         raise kind(error.code, f"{definition.name}: {error}") from None
-    return Call(
-        definition.name, described, problem.sizes, problem.outputs, regime or problem.regime, problem.features
-    )
+    if definition.mutates and not problem.outputs.keys() <= set(definition.mutates):
+        raise TegulaError(
+            f"{definition.name} works in place, so its outputs must be among {definition.mutates}"
+        )
+    outputs = {name: spec for name, spec in problem.outputs.items() if spec is not None}
+    regime, features = regime or problem.regime, frozenset(problem.features)
+    return Call(definition.name, described, problem.sizes, outputs, regime, features, tuple(problem.outputs))
 
 
 def choose(
@@ -88,26 +102,44 @@ def choose(
 ) -> Selection:
     """A `Kernel` object is final; a name is one override among the others."""
     registry.plugins()
+    generation = definition.generation
     policy, platform = policies.scope.get().policy_for(definition.name), platform or platforms.this_platform()
     described = {name: describe(name, value) for name, value in arguments.items()}
     try:
         call = call_of(definition, described, regime)
     except InvalidCall as error:
-        refused = tuple(
-            _candidate(each, None, (error.code, str(error))) for each in definition.kernels.values()
+        refused = tuple(_candidate(k, None, (error.code, str(error))) for k in definition.kernels.values())
+        shown = show_call(definition.name, described)
+        return Selection(
+            _refusing(definition, shown, regime, str(error), refused, policy, platform), invalid=error
         )
-        receipt = _refusing(
-            definition, show_call(definition.name, described), regime, str(error), refused, policy, platform
-        )
-        return Selection(receipt, invalid=error)
-    override = (
-        Override(call.op, kernel.name, "select")
-        if isinstance(kernel, Kernel)
-        else overrides.applicable(call, kernel)
+
+    def contest(override: Override | None) -> Selection:
+        asked = policy
+        if override is not None and override.choice in OBJECTIVES:
+            asked, override = dataclasses.replace(policy, objective=override.choice), None
+        chosen = _Contest(definition, call, asked, platform, override, explains).selection()
+        return dataclasses.replace(chosen, generation=generation)
+
+    if not isinstance(kernel, Kernel):
+        return contest(overrides.applicable(call, kernel))
+    # A kernel that won this shape's tuning keeps the configuration with which it won.
+    free = contest(overrides.applicable(call, None))
+    return (
+        free
+        if free.is_tuned and free.admitted[0] is kernel
+        else contest(Override(call.op, kernel.name, "select"))
     )
-    if override is not None and override.choice in OBJECTIVES:
-        policy, override = dataclasses.replace(policy, objective=override.choice), None
-    return _Contest(definition, call, policy, platform, override, explains).selection()
+
+
+def resolved(definition: Definition, arguments: Mapping[str, Any], **options: Any) -> Selection:
+    """A selection that can run, else the error that says why not."""
+    chosen = choose(definition, arguments, **options)
+    if chosen.invalid is not None:
+        raise chosen.invalid
+    if not chosen.admitted:
+        raise NoKernelError(f"{chosen.receipt}")
+    return chosen
 
 
 def _candidate(kernel: Kernel, call: Call | None, refusal: filters.Refusal | None) -> Candidate:
@@ -165,17 +197,19 @@ class _Contest:
         }
         able = [kernel for kernel in kernels if self.refusals[kernel] is None]
         self.costs = {kernel: self._cost(kernel, platform) for kernel in able}
-        # Measuring the machine takes a moment, so a call does it only if times could decide.
-        bands = [kernel.band for kernel in able]
-        if explains or len(set(bands)) < len(bands) or policy.objective in ("latency", "throughput"):
-            platform = dataclasses.replace(platform, roofline=platforms.roofline_of(platform))
-        self.platform = platform
+        # Measuring the machine takes a moment, so a call does it only if the result could change the order.
+        by_time = policy.objective in ("latency", "throughput")
+        levels = [able] if by_time else [[k for k in able if k.band is band] for band in Band]
+        matters = not all(costs.rank_alike_everywhere(filter(None, map(self.costs.get, x))) for x in levels)
+        roofline = platforms.roofline_of(platform, may_measure=explains or matters)
+        self.platform = dataclasses.replace(platform, roofline=roofline)
         self.scores = {kernel: self._score(kernel) for kernel in able}
         self.ranked = sorted(able, key=self._rank)
 
     def _cost(self, kernel: Kernel, platform: Platform) -> Cost | None:
         try:
-            cost: Cost | None = kernel.cost and kernel.cost(self.call, platform)
+            estimate = kernel.cost(self.call, platform) if kernel.cost else None
+            cost = None if estimate is None else Cost(*map(float, dataclasses.astuple(estimate)))
         except (ArithmeticError, ValueError) as error:
             if isinstance(error, TegulaError):
                 raise
@@ -193,22 +227,24 @@ class _Contest:
         seconds, cost = self._seconds(kernel), self.costs[kernel]
         # A time depends on the batch, so a choice that looked at it would not be invariant.
         speed = None if seconds is None or self.policy.deterministic else -seconds
+        is_reference, precision = kernel.band is Band.REFERENCE, kernel.precision
+        stability = precision.audited * (2 * precision.invariant or precision.bit_stable)
         suitability = {
-            "default": 0,
             "latency": speed,
             "throughput": None if speed is None or cost is None else speed + cost.overhead,
-            "portability": None
-            if kernel.band is Band.REFERENCE
-            else (kernel.band is Band.PORTABLE) - kernel.platform.demands,
-            "determinism": None
-            if kernel.band is Band.REFERENCE
-            else kernel.precision.invariant + kernel.precision.bit_stable,
-            "debug": int(kernel.band is Band.REFERENCE),
+            "portability": (kernel.band is Band.PORTABLE) - kernel.platform.demands,
+            "determinism": stability,
         }
+        # Only `debug` prefers the reference, even to a kernel whose cost is unknown.
+        suitability = dict.fromkeys(suitability) if is_reference else suitability
+        suitability |= {"default": 0, "debug": int(is_reference)}
         oracle = self.definition.oracle
+        verdict = float((oracle and oracle(self.call, kernel)) or 0)
         return {
             "override": int(kernel in self.forced),
-            "oracle": (oracle and oracle(self.call, kernel)) or 0,
+            "oracle": 0.0
+            if math.isnan(verdict)
+            else max(-sys.float_info.max, min(verdict, sys.float_info.max)),
             "objective": suitability[self.policy.objective],
             "band": int(kernel.band),
             "speed": speed,
@@ -228,18 +264,24 @@ class _Contest:
             return f"{self.override.source} names {self.override.choice}"
         if len(self.ranked) == 1:
             return "no other kernel can run this call"
-        runner_up = self.ranked[1]
-        return f"it beats {runner_up.name} on {self._deciding_key(winner, runner_up) or 'the order of their names'}"
+        key = self._deciding_key(winner, self.ranked[1])
+        return f"it beats {self.ranked[1].name} on {key or 'the order of their names'}"
 
-    def _candidates(self, winner: Kernel | None, reason: str) -> tuple[Candidate, ...]:
+    def _why_it_lost(self, kernel: Kernel, winner: Kernel | None) -> str:
+        key = self._deciding_key(winner, kernel) if winner else "override"
+        if key == "speed" and self.costs[kernel] is None:
+            return "its cost is unknown"
+        return _LOSSES[key] if key else "it ties, and its name comes later"
+
+    def _candidates(
+        self, winner: Kernel | None, reason: str, measured: Sequence[Kernel] = ()
+    ) -> tuple[Candidate, ...]:
         found = []
-        for kernel in self.ranked:
-            key = self._deciding_key(winner, kernel) if winner else "override"
-            is_upset = winner is not None and self._rank(kernel) < self._rank(winner)
+        for kernel in sorted(self.ranked, key=lambda kernel: kernel is not winner):
             loss = (
-                "it measured slower"
-                if is_upset
-                else _LOSSES.get(key or "", "it ties, and its name comes later")
+                "it lost when this shape was tuned"
+                if kernel in measured
+                else self._why_it_lost(kernel, winner)
             )
             found.append(
                 dataclasses.replace(
@@ -253,7 +295,7 @@ class _Contest:
         return (*found, *(_candidate(kernel, self.call, why) for kernel, why in self.refusals.items() if why))
 
     def _rivals(self, admitted: list[Kernel]) -> list[Kernel]:
-        """Those that a measurement may choose among: it replaces bands and predictions, not what was asked for."""
+        """Those that tuning chooses among: it replaces bands and predictions, not what was asked for."""
         keys = ("oracle",) if self.policy.objective in ("latency", "throughput") else ("oracle", "objective")
         level = [
             k for k in admitted if all(self.scores[k][key] == self.scores[admitted[0]][key] for key in keys)
@@ -277,11 +319,8 @@ class _Contest:
             )
         winner, reason = admitted[0], self._why_it_won(admitted[0])
         config, rivals = winner.configs_for(call)[0], self._rivals(admitted)
-        record = (
-            records.find(call, rivals, self.platform)
-            if policy.strategy != "predict" and not policy.deterministic
-            else None
-        )
+        uses_records = policy.strategy != "predict" and not policy.deterministic
+        record = records.find(call, rivals, self.platform, policy.bounds) if uses_records else None
         if record is not None:
             (winner, config), reason = record, "it measured fastest when this shape was tuned"
         receipt = Receipt(
@@ -289,11 +328,11 @@ class _Contest:
             call=str(call),
             regime=call.regime,
             selected=winner.name,
-            config=None if config is None else dict(config),
+            config=records.as_stored(config),
             route=f"{winner.solution}/{winner.name}/{call.regime}",
             specialized=call.regime in winner.regimes,
             reason=reason,
-            candidates=self._candidates(winner, reason),
+            candidates=self._candidates(winner, reason, rivals if record else ()),
             policy=policy,
             platform=self.platform,
         )

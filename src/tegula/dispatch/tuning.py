@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.dispatch import accuracy, records, running
+from tegula.dispatch import accuracy, records, running, samples, selection
 from tegula.dispatch.calls import NoKernelError
-from tegula.dispatch.registry import Config, Definition, Kernel
+from tegula.dispatch.registry import REFERENCE, Config, Definition, Kernel
 from tegula.dispatch.selection import Selection
-from tegula.runtime import compilation, timing
+from tegula.runtime import compilation, graph, timing
 
 log = logging.getLogger("tegula.dispatch")
+
+# Two measurements at once would spoil each other.
+_measuring = threading.RLock()
 
 
 class Trial(NamedTuple):
@@ -25,61 +30,96 @@ class Trial(NamedTuple):
     timing: timing.Timing | None
     dropped: str | None = None
     """Why it was not timed."""
+    errors: Mapping[str, float] | None = None
 
 
-def measure(definition: Definition, selection: Selection, arguments: Mapping[str, Any]) -> list[Trial]:
+def _measure(definition: Definition, chosen: Selection, arguments: Mapping[str, Any]) -> list[Trial]:
     """Fastest first, then those that were dropped. The caller's arrays are left as they are."""
-    call, policy = selection.call, selection.receipt.policy
-    assert call is not None
-    compilation.refuse_if_forbidden(f"{call} is not tuned")
-    expected = accuracy.expected_of(definition, arguments)
+    call, policy = chosen.valid_call, chosen.receipt.policy
+    copies = running.with_copies(arguments)
+    expected = accuracy.expected_of(definition, copies)
     # Every kernel's default comes before any kernel's variants, in case the budget runs out.
-    columns = ([(kernel, config) for config in kernel.configs_for(call)] for kernel in selection.admitted)
+    columns = ([Trial(kernel, each, None) for each in kernel.configs_for(call)] for kernel in chosen.admitted)
     entrants = [entrant for row in itertools.zip_longest(*columns) for entrant in row if entrant]
     runs: dict[int, Callable[[], None]] = {}
-    dropped, spent = [], 0.0
-    for number, (kernel, config) in enumerate(entrants):
+    spent = 0.0
+    for number, entrant in enumerate(entrants):
         if runs and spent > policy.tuning_budget:
-            dropped.append(Trial(kernel, config, None, "the time budget ran out"))
+            entrants[number] = entrant._replace(dropped="the time budget ran out")
             continue
-        copies = {
-            name: timing.private_copy(x) if isinstance(x, np.ndarray) else x for name, x in arguments.items()
-        }
-        run, outputs = running.prepared(definition, kernel, config, call, copies)
-        compiling, start = compilation.stats(), time.perf_counter()
+        for name, copy in copies.items():
+            if isinstance(copy, np.ndarray):  # The last entrant may have written to it.
+                copy[...] = arguments[name]
+        run, outputs = running.prepared(definition, entrant.kernel, entrant.config, call, copies)
+        if not definition.mutates:
+            accuracy.poison(outputs)
+        errors = None
         try:
-            run()
-            spent += time.perf_counter() - start - _compile_seconds_since(compiling)
-            problem = accuracy.excess(accuracy.errors(outputs, expected), policy.bounds)
+            spent += _seconds_beyond_compiling(run)
+            errors = accuracy.errors(outputs, expected)
+            problem = accuracy.excess(errors, policy.bounds)
         except Exception as error:
             problem = f"it raised {type(error).__name__}: {error}"
+        entrants[number] = entrant._replace(dropped=problem, errors=errors)
         if problem:
-            log.warning("tuning %s dropped %s %s: %s", call, kernel.name, config or "", problem)
-            dropped.append(Trial(kernel, config, None, problem))
+            log.warning(
+                "tuning %s dropped %s %s: %s", call, entrant.kernel.name, entrant.config or "", problem
+            )
         else:
             runs[number] = run
     timings = timing.race(runs, max(0.0, policy.tuning_budget - spent))
-    return [Trial(*entrants[number], measured) for number, measured in timings.items()] + dropped
+    timed = [entrants[number]._replace(timing=measured) for number, measured in timings.items()]
+    return timed + [entrant for entrant in entrants if entrant.dropped]
 
 
-def _compile_seconds_since(before: compilation.Stats) -> float:
-    now = compilation.stats()
-    return now.front_end_seconds + now.back_end_seconds - before.front_end_seconds - before.back_end_seconds
+def _seconds_beyond_compiling(run: Callable[[], None]) -> float:
+    def clock() -> float:
+        stats = compilation.stats()
+        return time.perf_counter() - stats.front_end_seconds - stats.back_end_seconds
+
+    start = clock()
+    run()
+    return max(0.0, clock() - start)
 
 
-def tune(definition: Definition, selection: Selection, arguments: Mapping[str, Any]) -> list[Trial]:
-    trials = measure(definition, selection, arguments)
-    best = trials[0]
-    if selection.call is None or best.timing is None:
+def tune(definition: Definition, chosen: Selection, arguments: Mapping[str, Any]) -> list[Trial]:
+    """Measures now, and keeps the winner. Tensors may be of any kind, or only described."""
+    call = chosen.valid_call
+    compilation.refuse_if_forbidden(f"{call} is not tuned")
+    graph.refuse_while_capturing(f"tuning {call}")
+    arrays = samples.materialize(arguments)
+    if definition.check_values:
+        definition.check_values(**arrays)
+    with _measuring:
+        trials = _measure(definition, chosen, arrays)
+    kernel, config, measured, _, errors = trials[0]
+    if measured is None or errors is None:
         causes = "; ".join(f"{trial.kernel.name}: {trial.dropped}" for trial in trials)
-        raise NoKernelError(f"tuning {selection.call} dropped every kernel ({causes})")
-    records.keep(
-        selection.call,
-        selection.admitted,
-        selection.receipt.platform,
-        best.kernel,
-        best.config,
-        best.timing.median,
-    )
-    definition.plans.clear()
+        raise NoKernelError(f"tuning {call} dropped every kernel ({causes})")
+    records.keep(call, chosen.admitted, chosen.receipt.platform, kernel, config, measured.median, errors)
+    definition.invalidate()
     return trials
+
+
+def settled(
+    definition: Definition, chosen: Selection, arguments: Mapping[str, Any], kernel: Any
+) -> Selection:
+    """The selection after whatever tuning its policy asks for."""
+    policy = chosen.receipt.policy
+    if policy.strategy != "autotune" or policy.deterministic or chosen.is_tuned:
+        return chosen
+    if running.is_empty(definition, chosen.valid_call):
+        return chosen
+    with _measuring:
+        chosen = selection.resolved(definition, arguments, kernel=kernel)  # Another thread may have tuned it.
+        try:
+            if not chosen.is_tuned:
+                tune(definition, chosen, arguments)
+        except NoKernelError as error:
+            if policy.strict or chosen.is_asked_for or REFERENCE not in definition.kernels:
+                raise
+            # The fault may lie in this call's values, such as a sum that cancels, so nothing is stored.
+            chosen = selection.resolved(definition, arguments, kernel=definition.kernels[REFERENCE])
+            receipt = dataclasses.replace(chosen.receipt, reason=str(error))
+            return dataclasses.replace(chosen, receipt=receipt, is_asked_for=False)
+    return selection.resolved(definition, arguments, kernel=kernel)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from tegula.dispatch.precision import BOUNDS, Precision
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
 from tegula.dispatch.samples import FAMILIES, Sampler
 from tegula.runtime import threads
+
+Samples = Callable[[Sampler], Iterable[dict[str, Any]]]
 
 _ANYTHING_GOES = Policy(max_error=float("inf"))
 
@@ -39,46 +42,43 @@ class Verdict:
 
 
 def verify(
-    op: Any = None, *, kernel: str | None = None, limit: int | None = None, all_configs: bool = False
+    op: Any = None,
+    *,
+    kernel: str | None = None,
+    limit: int | None = None,
+    all_configs: bool = False,
+    samples: Samples | None = None,
 ) -> list[Verdict]:
-    """Runs kernels on their ops' samples, in every family of inputs. `limit` keeps a seeded choice of samples."""
+    """Runs kernels on their ops' samples, or on `samples`, in every family of inputs.
+
+    `limit` gives each kernel a seeded choice of so many samples.
+    """
     registry.plugins()
-    definitions = registry.all_definitions().values() if op is None else [registry.definition_of(op)]
+    definitions = list(registry.all_definitions().values()) if op is None else [registry.definition_of(op)]
     if kernel is not None:
-        require_known("kernel", kernel, (name for definition in definitions for name in definition.kernels))
-    return [verdict for each in list(definitions) for verdict in _verify_op(each, kernel, limit, all_configs)]
+        require_known("kernel", kernel, {name for definition in definitions for name in definition.kernels})
+    found: list[Verdict] = []
+    for definition in definitions:
+        verdicts = {
+            each: Verdict(definition.name, each.name, each.precision)
+            for each in definition.kernels.values()
+            if each.name == kernel or (kernel is None and each.band is not Band.REFERENCE)
+        }
+        if verdicts and (source := samples or definition.samples):
+            for seed, family in enumerate(FAMILIES):
+                drawn = list(source(Sampler(np.random.default_rng(seed), family)))
+                random.Random(0).shuffle(drawn)
+                _judge([_Case(definition, sample, family) for sample in drawn], verdicts, limit, all_configs)
+        found += verdicts.values()
+    return found
 
 
-def _verify_op(
-    definition: Definition, only: str | None, limit: int | None, all_configs: bool
-) -> list[Verdict]:
-    kernels = [
-        k
-        for k in definition.kernels.values()
-        if k.name == only or (only is None and k.band is not Band.REFERENCE)
-    ]
-    verdicts = {kernel: Verdict(definition.name, kernel.name, kernel.precision) for kernel in kernels}
-    for family in FAMILIES if definition.samples and kernels else ():
-        assert definition.samples is not None
-        samples = list(definition.samples(Sampler(np.random.default_rng(FAMILIES.index(family)), family)))
-        for sample in (
-            samples if limit is None else random.Random(0).sample(samples, min(limit, len(samples)))
-        ):
-            arguments = selection.bind(definition, (), sample)
-            case = _Case(definition, arguments)
-            for kernel, verdict in verdicts.items():
-                if (
-                    filters.refusal(
-                        kernel, case.call, platforms.this_platform(), _ANYTHING_GOES, is_forced=True
-                    )
-                    is None
-                ):
-                    for config in kernel.configs_for(case.call)[: None if all_configs else 1]:
-                        problems = case.problems(kernel, config, verdict)
-                        verdict.failures += [
-                            f"{case.call} on {family} inputs: {problem}" for problem in problems
-                        ]
-    return list(verdicts.values())
+def _judge(cases: list[_Case], verdicts: dict[Kernel, Verdict], limit: int | None, all_configs: bool) -> None:
+    for kernel, verdict in verdicts.items():
+        for case in [case for case in cases if case.suits(kernel)][:limit]:
+            for config in kernel.configs_for(case.call)[: None if all_configs else 1]:
+                where = f"{case.call} on {case.family} inputs" + (f" with {dict(config)}" if config else "")
+                verdict.failures += [f"{where}: {each}" for each in case.problems(kernel, config, verdict)]
 
 
 def _same_bits(left: Sequence[Array], right: Sequence[Array]) -> bool:
@@ -86,10 +86,19 @@ def _same_bits(left: Sequence[Array], right: Sequence[Array]) -> bool:
 
 
 class _Case:
-    def __init__(self, definition: Definition, arguments: Mapping[str, Any]) -> None:
-        self.definition, self.arguments = definition, arguments
-        self.call = self._call_of(arguments)
-        self.expected = accuracy.expected_of(definition, arguments)
+    def __init__(self, definition: Definition, sample: Mapping[str, Any], family: str) -> None:
+        self.definition, self.family = definition, family
+        self.arguments = selection.bind(definition, (), sample)
+        self.call = self._call_of(self.arguments)
+
+    @functools.cached_property
+    def expected(self) -> tuple[Array, ...]:
+        return accuracy.expected_of(self.definition, running.with_copies(self.arguments))
+
+    def suits(self, kernel: Kernel) -> bool:
+        return not filters.refusal(
+            kernel, self.call, platforms.this_platform(), _ANYTHING_GOES, is_forced=True
+        )
 
     def _call_of(self, arguments: Mapping[str, Any]) -> Call:
         return selection.call_of(
@@ -98,12 +107,9 @@ class _Case:
 
     def _run(self, kernel: Kernel, config: Config | None, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
         run, outputs = running.prepared(self.definition, kernel, config, self._call_of(arguments), arguments)
-        for output in outputs:
-            output.view(f"u{output.itemsize}")[...] = np.iinfo(
-                f"u{output.itemsize}"
-            ).max  # An unwritten float shows as NaN.
-        if any(output.size for output in outputs):
-            run()
+        if not self.definition.mutates:
+            accuracy.poison(outputs)
+        run()
         return outputs
 
     def problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> list[str]:
@@ -115,7 +121,12 @@ class _Case:
             return [f"it raised {type(error).__name__}: {error}"]
 
     def _problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> Iterator[str]:
-        claim, results = kernel.precision, self._run(kernel, config, self.arguments)
+        claim, copies = kernel.precision, running.with_copies(self.arguments)
+        results = self._run(kernel, config, copies)
+        for name, copy in copies.items():
+            if isinstance(copy, np.ndarray) and not _same_bits([copy], [self.arguments[name]]):
+                yield f"it changed its argument `{name}`"
+                return
         measured = accuracy.errors(results, self.expected)
         verdict.worst = {name: max(worst, measured[name]) for name, worst in verdict.worst.items()}
         if excess := accuracy.excess(measured, vars(claim)):
@@ -139,6 +150,6 @@ class _Case:
         rows = {
             name: self.arguments[name] for name in self.definition.batched if self.arguments[name] is not None
         }
-        if not rows or any(spec.ndim < 2 for spec in self.call.outputs.values()):
+        if not rows or not self.call.outputs or any(spec.ndim < 2 for spec in self.call.outputs.values()):
             return None
         return {**self.arguments, **{name: value[-1:] for name, value in rows.items()}}

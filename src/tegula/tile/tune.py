@@ -44,7 +44,7 @@ class TuningResult(Generic[T]):
         shown = [*self.successes[:top_k], *self.successes[top_k:][::-1][:bottom_k][::-1]]
         lines = [f"{len(self.successes)} configurations ran, {len(self.failures)} failed"]
         lines += [f"{each.mean_us:12.1f} ± {each.error_margin_us:.1f} µs  {each.config}" for each in shown]
-        lines += [f"failed: {config}: {message.splitlines()[0]}" for config, _, message in self.failures]
+        lines += [f"failed: {config}: {message}".splitlines()[0] for config, _, message in self.failures]
         return "\n".join(lines)
 
     __str__ = summary
