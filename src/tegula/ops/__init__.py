@@ -5,17 +5,58 @@ Each takes any strides without a copy, gives back the kind of array that it was 
 """
 
 from tegula.dispatch.calls import packed_kinds
-from tegula.ops.attention import attention
+from tegula.ops.affine import affine_
+from tegula.ops.amax import amax_backward
+from tegula.ops.attention import attention, attention_backward, paged_attention, write_pages
+from tegula.ops.convolution import conv2d, conv_transpose2d
+from tegula.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from tegula.ops.embedding import embedding
 from tegula.ops.experts import expert_linear, moe
-from tegula.ops.gated import gated
+from tegula.ops.gated import gated, gated_backward
+from tegula.ops.layer_norm import layer_norm, layer_norm_backward
 from tegula.ops.linear import linear
 from tegula.ops.matmul import matmul
+from tegula.ops.powi import powi_backward
+from tegula.ops.recurrences import causal_conv1d, gated_delta_rule, selective_scan, ssd_scan
+from tegula.ops.rms_norm import add_rms_norm, rms_norm, rms_norm_backward
+from tegula.ops.rope import rope, rope_backward
 from tegula.ops.route import route
-from tegula.ops.rms_norm import add_rms_norm, rms_norm
-from tegula.ops.rope import rope
+from tegula.ops.softmax import softmax, softmax_backward
 from tegula.quant import PackedSpec
 
-__all__ = ["expert_linear", "matmul", "moe", "route", "add_rms_norm", "attention", "embedding", "gated", "linear", "rms_norm", "rope"]
+__all__ = [
+    "add_rms_norm",
+    "affine_",
+    "amax_backward",
+    "attention",
+    "attention_backward",
+    "causal_conv1d",
+    "conv2d",
+    "conv_transpose2d",
+    "cross_entropy",
+    "cross_entropy_backward",
+    "embedding",
+    "expert_linear",
+    "gated",
+    "gated_backward",
+    "gated_delta_rule",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear",
+    "matmul",
+    "moe",
+    "paged_attention",
+    "powi_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "rope_backward",
+    "route",
+    "selective_scan",
+    "softmax",
+    "softmax_backward",
+    "ssd_scan",
+    "write_pages",
+]
 
 packed_kinds["packed"] = PackedSpec

@@ -1,5 +1,6 @@
-"""The gated activation of a feed-forward block."""
+"""The gated activation of a feed-forward block, and its backward."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,17 +8,37 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula import dispatch
+from tegula.compiler import semantics
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
-from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.ops import activations, contracts, pointwise, tile_kernel
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
-_WIDTH = 2048
+# The tanh form of GELU is x * sigmoid(_SLOPE * (x + _CUBIC * x**3)).
+_SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 def _reference(gate: Array, up: Array, *, activation: str = "silu") -> Array:
     return np.asarray(activations.reference(gate.astype(np.float64), activation) * up.astype(np.float64))
+
+
+def _slope_reference(x: Array, activation: str) -> Array:
+    if activation == "relu":
+        return np.where(x <= 0, 0.0, 1.0)
+    if activation == "gelu":
+        step = (1 + semantics.TRANSCENDENTALS["erf"](x / math.sqrt(2))) / 2
+        return np.asarray(step + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+    slope, cubic = (1.0, 0.0) if activation == "silu" else (_SLOPE, _CUBIC)
+    step = (1 + np.tanh(slope * (x + cubic * x**3) / 2)) / 2
+    return np.asarray(step + step * (1 - step) * slope * (x + 3 * cubic * x**3))
+
+
+def _backward_reference(
+    grad: Array, gate: Array, up: Array, *, activation: str = "silu"
+) -> tuple[Array, Array]:
+    grad, gate, up = (array.astype(np.float64) for array in (grad, gate, up))
+    return grad * up * _slope_reference(gate, activation), _reference(gate, grad, activation=activation)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -30,6 +51,10 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
             }
     both = draw.floats((4, 3, 66)).swapaxes(0, 1)
     yield {"gate": both[..., ::2], "up": both[..., 1::2]}
+
+
+def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    return (each | {"grad": draw.normal(each["up"].shape, each["up"].dtype)} for each in _samples(draw))
 
 
 @dispatch.define(
@@ -47,15 +72,66 @@ def gated(gate: Any, up: Any, *, activation: str = "silu") -> Problem:
     return Problem({"N": gate.size}, {"y": Spec(gate.shape, gate.dtype)})
 
 
+@dispatch.define(
+    reference=_backward_reference,
+    cost=lambda call: Cost(30 * call.sizes["N"], call.nbytes),
+    samples=_backward_samples,
+    in_place=("grad", "gate", "up"),
+    batched=("grad", "gate", "up"),
+)
+def gated_backward(grad: Any, gate: Any, up: Any, *, activation: str = "silu") -> Problem:
+    """The gradients of `gate` and `up`."""
+    forward = gated.definition.contract(gate, up, activation=activation)
+    contracts.shaped("grad", grad, [gate.dtype.name], gate.shape)
+    return Problem(forward.sizes, dict.fromkeys(("grad_gate", "grad_up"), forward.outputs["y"]))
+
+
 @ct.kernel
 def _gated(out: ct.Partition, gate: ct.Array, up: ct.Array, activation: ct.Constant[str]) -> None:
     working = activations.working_dtype(out.dtype)
-    opened = activations.activate(ct.load(gate, out.index, out.tile_shape).astype(working), activation)
-    out.store((opened * ct.load(up, out.index, out.tile_shape).astype(working)).astype(out.dtype))
+    opened = activations.activate(pointwise.load(gate, out, working), activation)
+    out.store((opened * pointwise.load(up, out, working)).astype(out.dtype))
 
 
 @tile_kernel.register(gated, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True))
 def _run(gate: Array, up: Array, *, activation: str = "silu", out: Array) -> None:
-    rows, finish = views.output_with_rank(out)
-    _gated(ct.partition(rows, (1, _WIDTH)), views.with_rank(gate), views.with_rank(up), activation)
-    finish()
+    pointwise.launch(_gated, (out,), (gate, up), activation)
+
+
+def _value_and_slope(x: ct.Tile, activation: str) -> tuple[ct.Tile, ct.Tile]:
+    """Each smooth activation is x times a step from 0 to 1."""
+    if activation == "relu":
+        return activations.activate(x, activation), ct.where(x <= 0, 0, ct.ones(x.shape, x.dtype))
+    if activation == "gelu":
+        step = 0.5 + 0.5 * ct.erf(x * math.sqrt(0.5))
+        return x * step, step + x * ct.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    inner, rate = x, x
+    if activation == "gelu_tanh":
+        inner, rate = (x * _SLOPE * (1 + factor * _CUBIC * x * x) for factor in (1, 3))
+    step = 1 / (1 + ct.exp(-inner))
+    return x * step, step + step * (1 - step) * rate
+
+
+@ct.kernel
+def _backward(
+    grad_gate: ct.Partition,
+    grad_up: ct.Partition,
+    grad: ct.Array,
+    gate: ct.Array,
+    up: ct.Array,
+    activation: ct.Constant[str],
+) -> None:
+    working = activations.working_dtype(grad.dtype)
+    value, slope = _value_and_slope(pointwise.load(gate, grad_gate, working), activation)
+    given = pointwise.load(grad, grad_gate, working)
+    grad_gate.store((given * pointwise.load(up, grad_gate, working) * slope).astype(grad.dtype))
+    grad_up.store((given * value).astype(grad.dtype))
+
+
+@tile_kernel.register(
+    gated_backward, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True)
+)
+def _run_backward(
+    grad: Array, gate: Array, up: Array, *, activation: str = "silu", out: tuple[Array, Array]
+) -> None:
+    pointwise.launch(_backward, out, (grad, gate, up), activation)

@@ -1,4 +1,4 @@
-"""Root-mean-square normalization over the last axis, alone or after a residual add."""
+"""Root-mean-square normalization over the last axis, alone or after a residual add, and its backward."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,18 +7,16 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula import dispatch
-from tegula.compiler.builder import MAX_TILE_ELEMENTS
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Cost, Problem, Sampler
-from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.dispatch import Problem, Sampler
+from tegula.ops import contracts, norms, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
+from tegula.ops.rows import Piece
 from tegula.runtime.arrays import Spec
 
 
 def _reference(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-    x = x.astype(np.float64)
-    normed = x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) / max(1, x.shape[-1]) + eps)
-    return np.asarray(normed if weight is None else normed * weight.astype(np.float64))
+    return norms.reference(x, weight, None, eps, is_centred=False)
 
 
 def _added_reference(
@@ -28,109 +26,92 @@ def _added_reference(
     return _reference(total.astype(x.dtype), weight, eps), total
 
 
-def _cost(call: Call) -> Cost:
-    return Cost(4 * call.sizes["M"] * call.sizes["D"], call.nbytes)
+def _backward_reference(
+    grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6
+) -> norms.Gradients:
+    return norms.backward_reference(grad, x, weight, None, eps, is_centred=False)[:2]
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for dtype in FLOATS:
-        yield {"x": draw.floats((5, 576), dtype), "weight": draw.normal((576,), dtype)}
-        yield {"x": draw.floats((2, 3, 33), dtype), "eps": 1e-2}
-    yield {"x": draw.floats((70, 4, 3)).T, "weight": draw.normal((70,), "bfloat16")}
+        yield {"x": draw.floats((5, 7, 333), dtype), "weight": draw.normal((333,), dtype)}
+    yield {"x": draw.floats((3, 4128)), "eps": 1e-2}
+    yield {"x": draw.floats((7,), "bfloat16"), "weight": draw.normal((7,))}
+    yield {"x": draw.floats((70, 4, 3)).T, "weight": draw.normal((140,), "bfloat16")[::-2]}
 
 
-def _added_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
-    return (
-        sample | {"residual": draw.normal(sample["x"].shape, sample["x"].dtype)} for sample in _samples(draw)
-    )
+def _samples_with(name: str, draw: Sampler) -> Iterator[dict[str, Any]]:
+    return (each | {name: draw.normal(each["x"].shape, each["x"].dtype)} for each in _samples(draw))
 
 
-def _sizes(x: Any, weight: Any, eps: Any) -> dict[str, int]:
-    x = contracts.array("x", x, FLOATS, min_rank=1)
-    if weight is not None:
-        contracts.shaped("weight", weight, contracts.beside(x), x.shape[-1:])
-    contracts.number("eps", eps)
-    return {"M": x.size // max(1, x.shape[-1]), "D": x.shape[-1]}
-
-
-@dispatch.define(reference=_reference, cost=_cost, samples=_samples, in_place=("x",), batched=("x",))
+@dispatch.define(reference=_reference, cost=norms.cost, samples=_samples, in_place=("x",), batched=("x",))
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Problem:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
-    return Problem(_sizes(x, weight, eps), {"y": Spec(x.shape, x.dtype)})
+    return norms.problem(x, eps, weight=weight)
 
 
 @dispatch.define(
     reference=_added_reference,
-    cost=_cost,
-    samples=_added_samples,
+    cost=norms.cost,
+    samples=lambda draw: _samples_with("residual", draw),
     in_place=("x", "residual"),
     batched=("x", "residual"),
 )
 def add_rms_norm(x: Any, residual: Any, weight: Any = None, eps: float = 1e-6) -> Problem:
     """Gives `rms_norm(x + residual, weight, eps)` and `x + residual`."""
-    sizes = _sizes(x, weight, eps)
+    sizes = norms.problem(x, eps, weight=weight).sizes
     contracts.shaped("residual", residual, [x.dtype.name], x.shape)
     return Problem(sizes, dict.fromkeys(("y", "total"), Spec(x.shape, x.dtype)))
 
 
-def _normalized(row: ct.Tile, length: ct.Tile, weight: ct.Array | None, eps: ct.Tile) -> ct.Tile:
-    working = activations.working_dtype(row.dtype)
-    wide = row.astype(working)
-    wide *= ct.rsqrt(ct.sum(wide * wide) / length.astype(working) + eps.astype(working))
-    if weight is not None:
-        wide *= ct.load(weight, 0, row.shape[1]).astype(working)
-    return wide.astype(row.dtype)
+@dispatch.define(
+    reference=_backward_reference,
+    cost=norms.cost,
+    samples=lambda draw: _samples_with("grad", draw),
+    in_place=("grad", "x"),
+    batched=("grad", "x"),
+)
+def rms_norm_backward(grad: Any, x: Any, weight: Any = None, eps: float = 1e-6) -> Problem:
+    """The gradients of `x` and `weight`, the second None if there is no `weight`."""
+    return norms.backward_problem(grad, x, eps, weight=weight)
 
 
-@ct.kernel
-def _rms_norm(
-    out: ct.Partition, x: ct.Array, weight: ct.Array | None, eps: ct.ScalarFloat64[ct.Tile]
-) -> None:
-    out.store(_normalized(ct.load(x, out.index, out.tile_shape), x.shape[1], weight, eps))
+_DECLARED: dict[str, Any] = {"efficiency": 0.8, "precision": tile_kernel.float32_rounding(invariant=True)}
+
+
+@tile_kernel.register(rms_norm, "tile", **_DECLARED)
+def _run(x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: Array) -> None:
+    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, None, float(eps), False)
 
 
 @ct.kernel
 def _add_rms_norm(
-    out: ct.Partition,
-    total: ct.Partition,
+    out: ct.Array,
+    total: ct.Array,
     x: ct.Array,
     residual: ct.Array,
     weight: ct.Array | None,
     eps: ct.ScalarFloat64[ct.Tile],
 ) -> None:
-    total.store(ct.load(x, out.index, out.tile_shape) + ct.load(residual, out.index, out.tile_shape))
-    out.store(_normalized(total.load(), x.shape[1], weight, eps))
+    row = rows.row_of(x, ct.bid(0), out, total, residual, weight)
 
+    def add(piece: Piece) -> ct.Tile:
+        piece.store(total, piece.load(x) + piece.load(residual))
+        return piece.load(total) * piece.load(total)
 
-_DECLARED: dict[str, Any] = {
-    "efficiency": 0.8,
-    "precision": tile_kernel.float32_rounding(invariant=True),
-    "traits": {"D": range(MAX_TILE_ELEMENTS + 1)},
-    "configs": lambda call: [{"tile": (1, views.power_of_two(call.sizes["D"], 64))}],
-}
-
-
-@tile_kernel.register(rms_norm, "tile", **_DECLARED)
-def _run(
-    x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: Array, tile: tuple[int, int]
-) -> None:
-    rows, finish = views.output_with_rank(out)
-    _rms_norm(ct.partition(rows, tile), views.with_rank(x), weight, float(eps))
-    finish()
+    scale = ct.rsqrt(row.mean(add) + eps.astype(row.working))
+    row.each(lambda piece: piece.store(out, norms.gained(piece, piece.load(total) * scale, weight)))
 
 
 @tile_kernel.register(add_rms_norm, "tile", **_DECLARED)
 def _run_added(
-    x: Array,
-    residual: Array,
-    weight: Array | None = None,
-    eps: float = 1e-6,
-    *,
-    out: tuple[Array, Array],
-    tile: tuple[int, int],
+    x: Array, residual: Array, weight: Array | None = None, eps: float = 1e-6, *, out: tuple[Array, Array]
 ) -> None:
-    (rows, finish), (totals, finish_totals) = map(views.output_with_rank, out)
-    inputs = views.with_rank(x), views.with_rank(residual)
-    _add_rms_norm(ct.partition(rows, tile), ct.partition(totals, tile), *inputs, weight, float(eps))
-    finish()
-    finish_totals()
+    rows.launch(_add_rms_norm, None, out, views.with_rank(x), views.with_rank(residual), weight, float(eps))
+
+
+@tile_kernel.register(rms_norm_backward, "tile", **_DECLARED)
+def _run_backward(
+    grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: norms.Gradients
+) -> None:
+    norms.run_backward(grad, x, weight, None, eps, False, out)

@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embedding, and its backward."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
 from tegula.ops import activations, contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
@@ -26,6 +26,15 @@ def _reference(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -
     return y
 
 
+def _backward_reference(grad: Array, x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    return _reference(grad, cos, -sin.astype(np.float64), interleaved=interleaved)
+
+
+def _cost(call: Call) -> Cost:
+    unread = call.tensors["x"].nbytes if "grad" in call.tensors else 0
+    return Cost(3 * call.sizes["M"] * call.sizes["R"], call.nbytes - unread)
+
+
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     cases = [
         ((2, 3, 5, 64), (5, 32), False),
@@ -40,12 +49,11 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
             yield {"x": draw.floats(shape, dtype), **tables, "interleaved": interleaved}
 
 
-@dispatch.define(
-    reference=_reference,
-    cost=lambda call: Cost(3 * call.sizes["M"] * call.sizes["R"], call.nbytes),
-    samples=_samples,
-    in_place=("x",),
-)
+def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    return (each | {"grad": each["x"][::-1]} for each in _samples(draw))
+
+
+@dispatch.define(reference=_reference, cost=_cost, samples=_samples, in_place=("x",))
 def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     """Rotates the first R features of `x [..., S, D]` by tables `[..., S, R/2]`, which broadcast.
 
@@ -64,6 +72,14 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     return Problem(sizes, {"y": Spec(x.shape, x.dtype)})
 
 
+@dispatch.define(reference=_backward_reference, cost=_cost, samples=_backward_samples, in_place=("grad", "x"))
+def rope_backward(grad: Any, x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
+    """The gradient of `x`, which is `grad` rotated back. The tables count as constants."""
+    forward = rope.definition.contract(x, cos, sin, interleaved=interleaved)
+    contracts.shaped("grad", grad, [x.dtype.name], x.shape)
+    return Problem(forward.sizes, {"grad_x": forward.outputs["y"]})
+
+
 @ct.kernel
 def _rope(
     out: ct.Partition,
@@ -72,6 +88,7 @@ def _rope(
     sin: ct.Array,
     half: ct.Constant[int],
     interleaved: ct.Constant[bool],
+    is_backward: ct.Constant[bool],
 ) -> None:
     size, working = out.tile_shape[-1], activations.working_dtype(out.dtype)
     ct.require(
@@ -83,6 +100,8 @@ def _rope(
         return ct.load(array, (*row, place), (1, 1, 1, length)).reshape(length)
 
     c, s = part(cos, 0, half).astype(working), part(sin, 0, half).astype(working)
+    if is_backward:
+        s = -s
     if interleaved:
         pairs = part(x, 0, 2 * half).astype(working).reshape((half, 2))
         a, b = pairs.extract((0, 0), (half, 1)).reshape(half), pairs.extract((0, 1), (half, 1)).reshape(half)
@@ -96,13 +115,28 @@ def _rope(
     out.store(turned)
 
 
-@tile_kernel.register(rope, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True))
-def _run(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, out: Array) -> None:
+def _rotate(x: Array, cos: Array, sin: Array, interleaved: bool, is_backward: bool, out: Array) -> None:
     half = cos.shape[-1]
     if half == 0:
         views.copy(out, x)
         return
     rows, finish = views.output_with_rank(out, 4)
     tables = (views.with_rank(np.broadcast_to(table, (*x.shape[:-1], half)), 4) for table in (cos, sin))
-    _rope(ct.partition(rows, (1, 1, 1, x.shape[-1])), views.with_rank(x, 4), *tables, half, bool(interleaved))
+    tiles = ct.partition(rows, (1, 1, 1, x.shape[-1]))
+    _rope(tiles, views.with_rank(x, 4), *tables, half, bool(interleaved), is_backward)
     finish()
+
+
+_DECLARED: dict[str, Any] = {"efficiency": 0.7, "precision": tile_kernel.float32_rounding(invariant=True)}
+
+
+@tile_kernel.register(rope, "tile", **_DECLARED)
+def _run(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, out: Array) -> None:
+    _rotate(x, cos, sin, interleaved, False, out)
+
+
+@tile_kernel.register(rope_backward, "tile", **_DECLARED)
+def _run_backward(
+    grad: Array, x: Array, cos: Array, sin: Array, *, interleaved: bool = False, out: Array
+) -> None:
+    _rotate(grad, cos, sin, interleaved, True, out)

@@ -1,0 +1,73 @@
+"""ResNet-50's convolutions in both layouts, each against torch in whichever layout it runs faster."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tegula import ops
+from tegula.bench import harness
+from tegula.bench.harness import Result
+
+_BATCH = 4
+_ROUNDS = 3
+# Both sides run on torch's threads, so neither needs long for the other's to fall asleep.
+_PAUSE_SECONDS = 0.005
+_LAYOUTS = {"NCHW": "contiguous_format", "channels-last": "channels_last"}
+
+
+class Layer(NamedTuple):
+    side: int
+    inputs: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    groups: int = 1
+
+
+def resnet50() -> list[Layer]:
+    """Its 23 distinct shapes."""
+    layers, side, inputs = [Layer(224, 3, 64, 7, 2)], 56, 64
+    for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
+        layers += [Layer(side, inputs, width), Layer(side, width, width, 3, stride)]
+        layers.append(Layer(side, inputs, 4 * width, 1, stride))
+        side, inputs = side // stride, 4 * width
+        layers += [Layer(side, width, inputs), Layer(side, inputs, width), Layer(side, width, width, 3)]
+    return list(dict.fromkeys(layers))
+
+
+def mobilenet_depthwise() -> list[Layer]:
+    shapes = ((112, 32, 1), (112, 96, 2), (56, 144, 1), (14, 384, 1), (7, 960, 1))
+    return [Layer(side, channels, channels, 3, stride, channels) for side, channels, stride in shapes]
+
+
+def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
+    """Ours and torch's. Both write to a fresh tensor of torch's, whose page faults can outweigh the work."""
+    torch = harness.peer("torch")
+    generator, memory_format = torch.Generator().manual_seed(0), getattr(torch, _LAYOUTS[layout])
+    x, weight = (
+        torch.randn(shape, generator=generator).contiguous(memory_format=memory_format)
+        for shape in (
+            (_BATCH, layer.inputs, layer.side, layer.side),
+            (layer.outputs, layer.inputs // layer.groups, layer.taps, layer.taps),
+        )
+    )
+    arguments = x, weight, None, layer.stride, layer.taps // 2, 1, layer.groups
+    theirs = functools.partial(torch.nn.functional.conv2d, *arguments)
+    fresh = functools.partial(torch.empty, theirs().shape, memory_format=memory_format)
+    return lambda: ops.conv2d(*arguments, out=fresh()), theirs
+
+
+def compare(layer: Layer) -> list[Result]:
+    """A result for each of our layouts."""
+    ours, theirs = zip(*(_runs(layer, layout) for layout in _LAYOUTS), strict=True)
+    for own, other in zip(ours, theirs, strict=True):
+        harness.check(str(layer), own(), other(), 1e-5)
+    times = harness.in_turns([*ours, *theirs], _ROUNDS, pause=_PAUSE_SECONDS)
+    best = min(times[len(ours) :], key=sum)
+    return [harness.result_of(str(layer), "torch", own, best, 0.8) for own in times[: len(ours)]]
+
+
+def run() -> Iterator[Result]:
+    results = zip(*map(compare, resnet50()), strict=True)
+    for layout, own in zip(_LAYOUTS, results, strict=True):
+        yield harness.geometric_mean(f"ResNet-50's convolutions, batch {_BATCH}, {layout}", own, 0.8)

@@ -1,0 +1,170 @@
+"""The backward of a maximum over some axes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Cost, Problem, Sampler
+from tegula.ops import activations, contracts, rows, tile_kernel, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.rows import Piece
+from tegula.runtime.arrays import Spec
+
+_WIDTH, _HEIGHT = 4096, 256
+# Past this, a row leaves the cache between passes, and is better shared among threads.
+_LONGEST_FUSED_ROW = 1 << 17
+
+
+def _reference(grad: Array, x: Array) -> Array:
+    x, kept = x.astype(np.float64), (1,) * (x.ndim - grad.ndim) + grad.shape
+    axes = tuple(axis for axis, size in enumerate(kept) if size == 1)
+    with np.errstate(all="ignore"):
+        is_peak = x == x.max(axes, keepdims=True, initial=-np.inf)
+        return np.asarray(grad.astype(np.float64) / is_peak.sum(axes, keepdims=True) * is_peak)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def sample(shape: tuple[int, ...], kept: tuple[int, ...], dtype: str = "float32") -> dict[str, Any]:
+        """Rounding makes ties."""
+        return {"grad": draw.normal(kept, dtype), "x": draw.floats(shape).round().astype(dtype)}
+
+    for dtype in FLOATS:
+        yield sample((3, 5, 333), (3, 5, 1), dtype)
+        yield sample((301, 35), (35,), dtype)
+    yield sample((3, 5, 7, 9), (5, 1, 9))
+    yield sample((3, 5, 33), (5, 1))
+    yield sample((67, 2001), ())
+    yield sample((33, 5), (33, 1)) | {"x": draw.floats((5, 33)).round().T}
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=lambda call: Cost(6 * call.sizes["N"], call.nbytes),
+    samples=_samples,
+    in_place=("x",),
+)
+def amax_backward(grad: Any, x: Any) -> Problem:
+    """The gradient of `x` in its maximum over the axes along which `grad` broadcasts. Ties share equally.
+
+    As in PyTorch, a NaN makes the gradients of all that it was compared with NaN.
+    """
+    x = contracts.array("x", x, FLOATS)
+    contracts.broadcastable("grad", contracts.array("grad", grad, [x.dtype.name]), x.shape)
+    return Problem({"N": x.size}, {"grad_x": Spec(x.shape, x.dtype)})
+
+
+def _peak_and_ties(row: rows.Row, x: ct.Array) -> tuple[ct.Tile, ct.Tile]:
+    """A NaN in the row makes the ties NaN."""
+    peak = row.max(lambda piece: piece.load(x))
+
+    def ties(piece: Piece) -> ct.Tile:
+        piece.prefetch(x)
+        value = piece.load(x)
+        return ct.where(value < peak, 0, ct.where(value == peak, 1, value))
+
+    return peak, row.sum(ties)
+
+
+@ct.kernel
+def _whole_rows(out: ct.Array, grad: ct.Array, x: ct.Array) -> None:
+    row = rows.row_of(x, ct.bid(0), out)
+    peak, ties = _peak_and_ties(row, x)
+    share = ct.load(grad, row.number, ()).astype(row.working) / ties
+    row.each(lambda piece: piece.store(out, ct.where(piece.load(x) == peak, share, share * 0)))
+
+
+@ct.kernel
+def _reduce_rows(peaks: ct.Partition, ties: ct.Partition, x: ct.Array) -> None:
+    number, part = peaks.index
+    start = part * _LONGEST_FUSED_ROW
+    stretch = x.slice(1, start, start + min(_LONGEST_FUSED_ROW, x.shape[1] - start))
+    peak, count = _peak_and_ties(rows.row_of(stretch, number), stretch)
+    peaks.store(peak)
+    ties.store(count)
+
+
+@ct.kernel
+def _reduce_columns(peaks: ct.Partition, ties: ct.Partition, x: ct.Array, counts: ct.Array | None) -> None:
+    """Reduces the middle axis by `_HEIGHT`. `counts` says how many ties each element stands for."""
+    (outer, part, inner), shape = peaks.index, peaks.tile_shape
+    peak, total = ct.full(shape, -math.inf, peaks.dtype), ct.zeros(shape, ties.dtype)
+    for place in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1])):
+        value = ct.load(x, (outer, place, inner), shape).astype(peaks.dtype)
+        count = 1 if counts is None else ct.load(counts, (outer, place, inner), shape)
+        # Multiplying by zero, unlike choosing zero, keeps a NaN.
+        total = total * (value <= peak) + ct.where(value == value, count, value) * (~(value < peak))
+        peak = ct.where(value > peak, value, peak)
+    peaks.store(peak)
+    ties.store(total)
+
+
+@ct.kernel
+def _spread(
+    out: ct.Partition, x: ct.Array, grad: ct.Array, peaks: ct.Array, ties: ct.Array, width: ct.Constant[int]
+) -> None:
+    working = activations.working_dtype(out.dtype)
+
+    def small(array: ct.Array) -> ct.Tile:
+        return ct.load(array, out.index, (1,) * (out.ndim - 1) + (width,)).astype(working)
+
+    share = small(grad) / small(ties)
+    is_peak = ct.load(x, out.index, out.tile_shape).astype(working) == small(peaks)
+    out.store(ct.where(is_peak, share, share * 0).astype(out.dtype))
+
+
+def _merged_axes(grad: Array, x: Array) -> tuple[list[int], list[int]]:
+    """The shapes of `x` and `grad`, with neighbouring axes merged if both are reduced or both are kept."""
+    pairs = zip(x.shape, (1,) * (x.ndim - grad.ndim) + grad.shape, strict=True)
+    runs = itertools.groupby((pair for pair in pairs if pair[0] > 1), key=lambda pair: pair[1] == 1)
+    merged = [[math.prod(sizes) for sizes in zip(*run, strict=True)] for _, run in runs]
+    if all(pair[1] > 1 for pair in merged):
+        merged.insert(0, [1, 1])
+    return [pair[0] for pair in merged], [pair[1] for pair in merged]
+
+
+def _reshaped(array: Array, shape: Sequence[int]) -> Array:
+    return array if array.shape == tuple(shape) else views.with_rank(array, 1).reshape(shape)
+
+
+def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array]:
+    """The maxima and how many elements reach them, an axis at a time from the last."""
+    shape, peaks, ties = list(x.shape), x, None
+    working = np.promote_types(f"f{x.itemsize}", np.float32)
+    if kept[-1] == 1:
+        lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
+        peaks, ties = np.empty((2, len(lines), shape[-1]), working)
+        _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines)
+    for axis in reversed(range(len(shape))):
+        while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):
+            around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+            sources = _reshaped(peaks, around), None if ties is None else ties.reshape(around)
+            shape[axis] = ct.cdiv(shape[axis], _HEIGHT)
+            peaks, ties = np.empty((2, around[0], shape[axis], around[2]), working)
+            _reduce_columns(ct.partition(peaks, (1, 1, _WIDTH)), ct.partition(ties, (1, 1, _WIDTH)), *sources)
+    assert ties is not None
+    return peaks.reshape(kept), ties.reshape(kept)
+
+
+@tile_kernel.register(
+    amax_backward, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True)
+)
+def _run(grad: Array, x: Array, *, out: Array) -> None:
+    shape, kept = _merged_axes(grad, x)
+    x, grad = _reshaped(x, shape), _reshaped(grad, kept)
+    result, finish = views.output_with_rank(out, out.ndim if list(out.shape) == shape else 1)
+    result = result.reshape(shape)
+    if kept[-1] == 1 and kept[:-1] == shape[:-1] and shape[-1] <= _LONGEST_FUSED_ROW:
+        rows.launch(_whole_rows, None, (result,), views.with_rank(grad[..., 0], 1), views.with_rank(x))
+    else:
+        small = [np.broadcast_to(array, shape) for array in (grad, *_statistics(x, kept))]
+        for outer in np.ndindex(*shape[:-3]):
+            arrays = (views.with_rank(array[outer], 3) for array in (x, *small))
+            tiles = ct.partition(views.with_rank(result[outer], 3), (1, 1, _WIDTH))
+            _spread(tiles, *arrays, 1 if kept[-1] == 1 else _WIDTH)
+    finish()

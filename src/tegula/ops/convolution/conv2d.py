@@ -1,0 +1,107 @@
+"""The convolution of images, as `torch.nn.functional.conv2d` defines it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.ops import contracts, tile_kernel
+from tegula.ops.contracts import FLOATS
+from tegula.ops.convolution import contract, kernels
+from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
+
+
+def _geometry(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> tuple[list[Axis], list[int]]:
+    """The two axes, and the output's height and width."""
+    strides, dilations = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    reaches = [(taps - 1) * step for taps, step in zip(weight.shape[2:], dilations, strict=True)]
+    if isinstance(padding, str):
+        contracts.choice("padding", padding, ("same", "valid"))
+        if padding == "same" and strides != (1, 1):
+            raise InvalidCall(Code.ARGUMENT, f"`stride` must be 1 when `padding` is 'same', got {stride}")
+        margins = reaches if padding == "same" else [0, 0]
+    else:
+        margins = [2 * side for side in pair("padding", padding)]
+    axes = [Axis(strides[place], margins[place] // 2, dilations[place]) for place in (0, 1)]
+    return axes, [
+        (x.shape[place - 2] + margins[place] - reaches[place] - 1) // strides[place] + 1 for place in (0, 1)
+    ]
+
+
+def _reference(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Array:
+    axes, plane = _geometry(x, weight, stride, padding, dilation)
+    margins = [(0, 0)] * (x.ndim - 2) + [(axis.padding, axis.padding + 1) for axis in axes]
+    padded = grouped(np.pad(x.astype(np.float64), margins), -3, groups)
+    y = np.zeros((*x.shape[:-3], groups, len(weight) // groups, *plane))
+    for tap, window in contract.taps(grouped(weight, 0, groups), axes, tuple(plane)):
+        y += np.einsum("goc,...gchw->...gohw", tap, padded[window], optimize=True)
+    return contract.with_bias(y, bias)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def sample(x: tuple[int, ...], weight: tuple[int, ...], *rest: Any, **options: Any) -> dict[str, Any]:
+        return contract.sample(draw, x, weight, *rest) | options
+
+    for dtype in FLOATS:
+        yield sample(
+            (2, 35, 9, 11), (21, 35, 3, 2), 21, dtype, "channels-last", stride=(1, 2), padding=(2, 1)
+        )
+        yield sample((2, 19, 7, 9), (19, 1, 3, 3), 19, dtype, "channels-last", stride=2, padding=1, groups=19)
+    yield sample(
+        (2, 6, 17, 19), (10, 3, 2, 3), 0, "float32", "planar", padding="same", dilation=(1, 2), groups=2
+    )
+    yield sample((3, 19, 18), (5, 3, 7, 7), 5, "float32", "reversed", stride=2, padding=3)
+    yield sample((2, 300, 15, 17), (70, 300, 1, 1), 70, "float32", "planar", padding="valid")
+    yield sample((2, 5, 9, 8), (10, 1, 2, 3), 0, "float32", "planar", dilation=3, padding=4, groups=5)
+
+
+@dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Problem:
+    """Slides `weight [O, C / groups, KH, KW]` over `x [N, C, H, W]` or `[C, H, W]`, padded with zeros.
+
+    `padding` may be "same" or "valid". An `x` with channels-last strides gives such a result, and is fastest.
+    """
+    contract.check_operands(x, weight, groups)
+    plane = _geometry(x, weight, stride, padding, dilation)[1]
+    channels = weight.shape[1] * groups, weight.shape[0]
+    return contract.problem(x, weight, bias, channels, plane, plane[0] * plane[1])
+
+
+@tile_kernel.register(conv2d, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True))
+def _run(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    out: Array,
+) -> None:
+    axes = _geometry(x, weight, stride, padding, dilation)[0]
+    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
+    weight = grouped(weight, 0, groups)
+    if kernels.is_product_of_planes(out, x, weight, axes):
+        kernels.multiply_planes(out, x, weight, bias)
+    else:
+        kernels.correlate(out, kernels.channels_last(x), weight, bias, axes)

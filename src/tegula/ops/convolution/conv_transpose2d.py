@@ -1,0 +1,119 @@
+"""The transposed convolution of images, as `torch.nn.functional.conv_transpose2d` defines it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.ops import tile_kernel
+from tegula.ops.contracts import FLOATS
+from tegula.ops.convolution import contract, kernels
+from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
+
+
+def _geometry(
+    x: Any, weight: Any, stride: Any, padding: Any, output_padding: Any, dilation: Any
+) -> tuple[list[Axis], list[int]]:
+    """The axes of the convolution that this one is the transpose of, and the output's height and width."""
+    axes = list(map(Axis, pair("stride", stride, 1), pair("padding", padding), pair("dilation", dilation, 1)))
+    plane = []
+    for axis, size, taps, extra in zip(
+        axes, x.shape[-2:], weight.shape[2:], pair("output_padding", output_padding), strict=True
+    ):
+        if extra >= max(axis.stride, axis.dilation):
+            raise InvalidCall(
+                Code.ARGUMENT,
+                f"`output_padding` must be below the stride {stride} or the dilation {dilation}, "
+                f"got {output_padding}",
+            )
+        plane.append((size - 1) * axis.stride + (taps - 1) * axis.dilation + 1 + extra - 2 * axis.padding)
+    return axes, plane
+
+
+def _reference(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Array:
+    axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
+    padded = (size + 2 * axis.padding for size, axis in zip(plane, axes, strict=True))
+    y, image = np.zeros((*x.shape[:-3], groups, weight.shape[1], *padded)), grouped(x, -3, groups)
+    for tap, window in contract.taps(grouped(weight, 0, groups), axes, x.shape[-2:]):
+        y[window] += np.einsum("gco,...gchw->...gohw", tap, image.astype(np.float64), optimize=True)
+    top, left = (axis.padding for axis in axes)
+    return contract.with_bias(y[..., top : top + plane[0], left : left + plane[1]], bias)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    def sample(x: tuple[int, ...], weight: tuple[int, ...], *rest: Any, **options: Any) -> dict[str, Any]:
+        return contract.sample(draw, x, weight, *rest) | options
+
+    for dtype in FLOATS:
+        yield sample((2, 35, 5, 7), (35, 21, 4, 4), 21, dtype, "channels-last", stride=2, padding=1)
+    options = {"stride": (3, 2), "padding": (1, 0), "output_padding": (2, 1), "dilation": (1, 2)}
+    yield sample((2, 6, 5, 4), (6, 5, 2, 3), 10, "float32", "planar", groups=2, **options)
+    yield sample((7, 5, 6), (7, 1, 3, 3), 0, "float32", "reversed", groups=7, padding=3, dilation=2)
+
+
+@dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
+def conv_transpose2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Problem:
+    """The transpose of `conv2d`, for `x [N, C, H, W]` or `[C, H, W]` and `weight [C, O / groups, KH, KW]`.
+
+    An `x` with channels-last strides gives such a result, and is fastest.
+    """
+    contract.check_operands(x, weight, groups)
+    plane = _geometry(x, weight, stride, padding, output_padding, dilation)[1]
+    channels = weight.shape[0], weight.shape[1] * groups
+    return contract.problem(x, weight, bias, channels, plane, x.shape[-2] * x.shape[-1])
+
+
+def _phases(axis: Axis, taps: int, size: int) -> Iterator[tuple[slice, slice, Axis]]:
+    """Outputs a stride apart meet the same taps. Gives those outputs, their taps, and a plain convolution."""
+    common = math.gcd(axis.stride, axis.dilation)
+    for first in range(min(axis.stride, size)):
+        met = [tap for tap in range(taps) if (first + axis.padding - tap * axis.dilation) % axis.stride == 0]
+        padding = (met[-1] * axis.dilation - first - axis.padding) // axis.stride if met else 0
+        backwards = slice(met[-1], None, -axis.stride // common) if met else slice(0)
+        yield slice(first, None, axis.stride), backwards, Axis(1, padding, axis.dilation // common)
+
+
+@tile_kernel.register(
+    conv_transpose2d, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True)
+)
+def _run(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    out: Array,
+) -> None:
+    axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
+    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
+    image, weight = kernels.channels_last(x), grouped(weight, 0, groups).swapaxes(1, 2)
+    phases = itertools.product(*map(_phases, axes, weight.shape[3:], plane))
+    for (lines, high, down), (columns, wide, across) in phases:
+        kernels.correlate(out[..., lines, columns], image, weight[..., high, wide], bias, [down, across])

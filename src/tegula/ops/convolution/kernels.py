@@ -1,0 +1,265 @@
+"""A convolution as a matrix product whose left operand, the patches, is gathered a tile at a time.
+
+Every output is one chain of multiply-adds, in the order of taps and then channels, whatever the tiles.
+Weights are `[G, O, C, KH, KW]`, outputs `[N, G * O, H, W]`, and images dense `[N, H, W, G * C]`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops import activations, loading, views
+from tegula.ops.convolution.contract import Axis, grouped
+from tegula.runtime import threads
+
+_DEPTH = 256
+_EXACT_DEPTH = 32
+# Planes smaller than this fill tiles badly one at a time, so the batch's images share them.
+_SMALL_PLANE = 512
+_LARGEST_DEPTHWISE_MULTIPLIER = 4
+
+
+@ct.kernel
+def _rearrange(out: ct.Partition, source: ct.Array) -> None:
+    out.store(ct.load(source, out.index, out.tile_shape))
+
+
+def _move(out: Array, source: Array) -> None:
+    """Copies `[N, H, W, C]`, in tiles that suit a change of layout."""
+    if _is_flat(out, 1) and _is_flat(source, 1):
+        out, source = (array.reshape(len(array), 1, -1, array.shape[3]) for array in (out, source))
+    _rearrange(ct.partition(out, (1, 1, 128, 32)), source)
+
+
+def _is_flat(array: Array, axis: int) -> bool:
+    """Whether `axis` and the next can be one, without a copy."""
+    shape, strides = array.shape[axis : axis + 2], array.strides[axis : axis + 2]
+    return 1 in shape or strides[0] == strides[1] * shape[1]
+
+
+def channels_last(x: Array) -> Array:
+    image = x.transpose(0, 2, 3, 1)
+    if image.flags.c_contiguous:
+        return image
+    dense = np.empty(image.shape, x.dtype)
+    _move(dense, image)
+    return dense
+
+
+def _taps_first(weight: Array) -> Array:
+    """Gives dense `[G, O, KH, KW, C]`."""
+    ordered = weight.transpose(0, 1, 3, 4, 2)
+    if ordered.flags.c_contiguous:
+        return ordered
+    dense = np.empty(ordered.shape, weight.dtype)
+    _rearrange(ct.partition(dense, (1, 8, 1, 1, 256)), ordered)
+    return dense
+
+
+class _Line(NamedTuple):
+    """An `Axis`, with the sizes of the input and the output along it."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+    inputs: Any
+    outputs: Any
+
+
+def _lines(axes: list[Axis], image: Array, out: Array) -> list[_Line]:
+    return [_Line(*axes[place], image.shape[place + 1], out.shape[place + 1]) for place in (0, 1)]
+
+
+@ct.kernel
+def _patches(
+    out: ct.Partition,
+    image: ct.IndexedWithInt64[ct.Array],
+    weight: ct.Array,
+    bias: ct.Array | None,
+    down: _Line,
+    across: _Line,
+    channels: ct.Tile,
+    depth: ct.Constant[int],
+    spans_taps: ct.Constant[bool],
+    is_ragged: ct.Constant[bool],
+) -> None:
+    """`out` is `[images, pixels, G, O]`, and `weight` has a run of neighbours in `image` on its last axis."""
+    (batch, block, group, panel), (_, rows, _, columns) = out.index, out.tile_shape
+    working, run = activations.working_dtype(out.dtype), weight.shape[4]
+    # Pixels past the end repeat the last, which is cheaper than masking them.
+    pixel = batch * out.shape[1] + ct.minimum(
+        block * rows + ct.arange(rows, dtype=ct.int32), out.shape[1] - 1
+    )
+    line = _quotient(pixel, across.outputs)
+    number = _quotient(line, down.outputs)
+    top = (line - number * down.outputs) * down.stride - down.padding
+    left = ((pixel - line * across.outputs) * across.stride - across.padding) * channels + group * run
+    width = across.inputs * channels
+    corner = (number * down.inputs + top).astype(ct.int64) * width + left
+    total = _biases(bias, group, panel, (rows, columns), working)
+    for i in range(weight.shape[2]):
+        for j in range(weight.shape[3]):
+            below, beside = i * down.dilation, j * across.dilation * channels
+            inside = _within(top + below, down.inputs)
+            if not spans_taps:
+                inside &= _within(left + beside, width)
+            starts = loading.kept(corner + (below.astype(ct.int64) * width + beside))[:, None]
+            inside = loading.kept(inside)[:, None]
+            for turn in range(ct.cdiv(run, depth)):
+                along = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :]
+                mask = inside & _within(left[:, None] + along, width) if spans_taps else inside
+                mask = mask & (along < run) if is_ragged else mask
+                patch = ct.gather(image, starts + along, mask=mask, check_bounds=False)
+                filters = loading.matrix(weight, (group, panel, i, j, turn), (columns, depth), (1, 4))
+                total = ct.mma(patch.astype(working), filters.transpose().astype(working), total)
+    out.store(total.astype(out.dtype).reshape(out.tile_shape))
+
+
+def _quotient(dividend: ct.Tile, divisor: ct.Tile) -> ct.Tile:
+    """Exact for 32-bit integers from zero up. Floats divide as vectors, and integers do not."""
+    return (dividend.astype(ct.float64) / divisor.astype(ct.float64)).astype(ct.int32)
+
+
+def _within(place: ct.Tile, size: ct.Tile) -> ct.Tile:
+    return (place >= 0) & (place < size)
+
+
+def _biases(
+    bias: ct.Array | None, group: ct.Tile, panel: ct.Tile, shape: tuple[int, int], working: ct.DType
+) -> ct.Tile:
+    if bias is None:
+        return ct.zeros(shape, working)
+    return ct.broadcast_to(ct.load(bias, (group, panel), (1, shape[1])).astype(working), shape)
+
+
+def _even_depth(run: int) -> int:
+    """Cuts a run into equal parts, in few enough ways to bound the compiles."""
+    return max(1, run) if run <= _EXACT_DEPTH else int(ct.cdiv(ct.cdiv(run, ct.cdiv(run, _DEPTH)), 16) * 16)
+
+
+def _tile(images: int, pixels: int, outputs: int) -> tuple[int, int]:
+    """The largest tile that still leaves each thread several blocks."""
+    columns = min(views.power_of_two(outputs, 8), 256)
+    for tile in ((192, columns), (192, min(columns, 128)), (96, min(columns, 128))):
+        if images * (pixels // tile[0] or 1) * ct.cdiv(outputs, tile[1]) >= 4 * threads.get_num_threads():
+            return tile
+    return 96, min(columns, 64)
+
+
+def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    groups, outputs, channels = weight.shape[:3]
+    lines = _lines(axes, image, out)
+    filters = _taps_first(weight)
+    spans_taps = groups == axes[1].dilation == 1 and channels < _EXACT_DEPTH and weight.shape[4] > 1
+    if spans_taps:
+        filters = filters.reshape(*filters.shape[:3], 1, weight.shape[4] * channels)
+    result = out.reshape(len(out), -1, groups, outputs)
+    if _is_flat(result, 0):
+        result = result.reshape(1, -1, groups, outputs)
+    rows, columns = _tile(len(result) * groups, result.shape[1], outputs)
+    depth = _even_depth(filters.shape[4])
+    _patches(
+        ct.partition(result, (1, rows, 1, columns)),
+        image.reshape(-1),
+        filters,
+        None if bias is None else grouped(bias, 0, groups),
+        *lines,
+        image.shape[3],
+        depth,
+        spans_taps,
+        filters.shape[4] % depth != 0,
+    )
+
+
+@ct.kernel
+def _depthwise(
+    out: ct.Array,
+    image: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    down: _Line,
+    across: _Line,
+    lanes: ct.Constant[int],
+) -> None:
+    """A block makes one line of an image. `weight` is `[KH, KW, C]`, and lanes run along the channels."""
+    ct.require((image.shape[3] == out.shape[3]) & (weight.shape[2] == out.shape[3]))
+    number, line, working = ct.bid(0), ct.bid(1), activations.working_dtype(out.dtype)
+    top = line * down.stride - down.padding
+    for column in range(out.shape[2]):
+        left = column * across.stride - across.padding
+        for part in range(ct.cdiv(out.shape[3], lanes)):
+            total = ct.zeros(lanes, working) if bias is None else ct.load(bias, part, lanes).astype(working)
+            for i in range(weight.shape[0]):
+                for j in range(weight.shape[1]):
+                    y, x = top + i * down.dilation, left + j * across.dilation
+                    if _within(y, image.shape[1]) & _within(x, image.shape[2]):
+                        pixel = ct.load(image, (number, y, x, part), (1, 1, 1, lanes)).reshape(lanes)
+                        tap = ct.load(weight, (i, j, part), (1, 1, lanes)).reshape(lanes)
+                        total = ct.fma(pixel.astype(working), tap.astype(working), total)
+            ct.store(out, (number, line, column, part), total.astype(out.dtype).reshape((1, 1, 1, lanes)))
+
+
+def _multiply_depthwise(
+    out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]
+) -> None:
+    channels, multiplier = weight.shape[:2]
+    lines = _lines(axes, image, out)
+    lanes = min((64, 48, 32, 16, 8), key=lambda lanes: ct.cdiv(channels, lanes) * (lanes + 24))
+    for own in range(multiplier):
+        taps = channels_last(weight[None, :, own, 0])[0]
+        biases = None if bias is None else bias[own::multiplier]
+        ct.launch(
+            None, out.shape[:2], _depthwise, (out[..., own::multiplier], image, taps, biases, *lines, lanes)
+        )
+
+
+def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    out = result = out.transpose(0, 2, 3, 1)
+    groups, outputs, channels = weight.shape[:3]
+    if groups > 1 and channels == 1 and outputs <= _LARGEST_DEPTHWISE_MULTIPLIER:
+        multiply, fits = _multiply_depthwise, out.strides[3] == out.itemsize
+    else:
+        is_large = len(out) == 1 or out.shape[1] * out.shape[2] >= _SMALL_PLANE
+        multiply, fits = _multiply_patches, out.flags.c_contiguous or (_is_flat(out, 1) and is_large)
+    if not fits:
+        result = np.empty(out.shape, out.dtype)
+    multiply(result, image, weight, bias, axes)
+    if not fits:
+        _move(out, result)
+
+
+def is_product_of_planes(out: Array, x: Array, weight: Array, axes: list[Axis]) -> bool:
+    """With a single tap on every pixel of planar images, the patches are the image as it is."""
+    return (
+        weight.shape[3:] == (1, 1)
+        and all(axis[:2] == (1, 0) for axis in axes)
+        and x.shape[2] * x.shape[3] >= _SMALL_PLANE // 4
+        and all(_is_flat(array, 2) and array.strides[3] == array.itemsize for array in (x, out))
+    )
+
+
+@ct.kernel
+def _planes(
+    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
+) -> None:
+    """`out` is `[N, G, O, pixels]`."""
+    ct.require(x.shape[2] == weight.shape[2])
+    (number, group, panel, block), (_, _, rows, columns) = out.index, out.tile_shape
+    working = activations.working_dtype(out.dtype)
+    total = _biases(bias, group, panel, (columns, rows), working).transpose()
+    for turn in range(ct.cdiv(x.shape[2], depth)):
+        filters = loading.matrix(weight, (group, panel, turn), (rows, depth), (1, 2))
+        pixels = loading.matrix(x, (number, group, turn, block), (depth, columns), (2, 3))
+        total = ct.mma(filters.astype(working), pixels.astype(working), total)
+    out.store(total.astype(out.dtype).reshape(out.tile_shape))
+
+
+def multiply_planes(out: Array, x: Array, weight: Array, bias: Array | None) -> None:
+    groups = len(weight)
+    result, x = (
+        grouped(array.reshape(*array.shape[:2], x.shape[2] * x.shape[3]), 1, groups) for array in (out, x)
+    )
+    biases = None if bias is None else grouped(bias, 0, groups)
+    _planes(ct.partition(result, (1, 1, 132, 208)), x, weight[..., 0, 0], biases, 128)

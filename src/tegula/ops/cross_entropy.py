@@ -1,0 +1,229 @@
+"""Cross entropy of logits against class numbers, and its backward."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Precision, Problem, Sampler
+from tegula.ops import contracts, rows, tile_kernel, views
+from tegula.ops.contracts import FLOATS, INTEGERS
+from tegula.ops.softmax import powers_of
+from tegula.ops.softmax import reference as softmax_reference
+from tegula.runtime.arrays import Spec
+
+_REDUCTIONS = ("mean", "sum", "none")
+_STEP = 64
+
+
+def _chosen(logits: Array, target: Array, ignore_index: int) -> tuple[Array, Array]:
+    """Which rows count, and each one's class as flags."""
+    counts = target.astype(np.int64) != ignore_index
+    return counts, target[..., None] == np.arange(logits.shape[-1])
+
+
+def _reference(logits: Array, target: Array, *, ignore_index: int = -100, reduction: str = "mean") -> Array:
+    (counts, is_class), x = _chosen(logits, target, ignore_index), logits.astype(np.float64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        x = x - x.max(axis=-1, keepdims=True, initial=-np.inf)
+        losses = np.where(counts, np.log(np.exp(x).sum(axis=-1)) - x.sum(axis=-1, where=is_class), 0)
+        total = losses.sum() / (counts.sum() if reduction == "mean" else 1)
+    return losses if reduction == "none" else np.asarray(total)
+
+
+def _backward_reference(
+    grad: Array | float, logits: Array, target: Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    counts, is_class = _chosen(logits, target, ignore_index)
+    share = np.asarray(grad, np.float64) / (max(1, counts.sum()) if reduction == "mean" else 1)
+    return np.where(counts[..., None], (softmax_reference(logits) - is_class) * share[..., None], 0)
+
+
+def _check_target(op: str, logits: Array, target: Array, *, ignore_index: int = -100, **_: Any) -> None:
+    contracts.values_within(op, "target", target[target != ignore_index], 0, logits.shape[-1] - 1)
+
+
+def _cost(call: Call) -> Cost:
+    return Cost(24 * call.sizes["M"] * call.sizes["D"], call.nbytes)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for dtype, reduction in zip(FLOATS, ("mean", "sum", "none", "mean"), strict=True):
+        target = draw.rng.integers(0, 333, (3, 23))
+        target[1, ::3] = -100
+        yield {"logits": draw.floats((3, 23, 333), dtype), "target": target, "reduction": reduction}
+    target = np.array([1, 2, 69, 0, 2], np.uint8)
+    yield {"logits": draw.floats((70, 5)).T, "target": target, "ignore_index": 2, "reduction": "none"}
+    yield {"logits": draw.floats((4128,)), "target": np.array(4127, np.int32)}
+
+
+def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for sample in _samples(draw):
+        shape = sample["target"].shape if sample.get("reduction") == "none" else ()
+        yield sample | {"grad": draw.normal(shape, sample["logits"].dtype) if sample["target"].ndim else 0.5}
+
+
+def _problem(logits: Any, target: Any, ignore_index: Any, reduction: Any) -> Problem:
+    logits = contracts.array("logits", logits, FLOATS, min_rank=1)
+    contracts.shaped("target", target, INTEGERS, logits.shape[:-1])
+    contracts.choice("reduction", reduction, _REDUCTIONS)
+    if type(ignore_index) is not int or not -(2**63) <= ignore_index < 2**63:
+        raise InvalidCall(Code.ARGUMENT, f"`ignore_index` must be a 64-bit integer, got {ignore_index!r}")
+    loss = Spec(target.shape if reduction == "none" else (), logits.dtype)
+    return Problem({"M": math.prod(target.shape), "D": logits.shape[-1]}, {"loss": loss})
+
+
+@dispatch.define(
+    reference=_reference,
+    cost=_cost,
+    samples=_samples,
+    check_values=functools.partial(_check_target, "cross_entropy"),
+)
+def cross_entropy(logits: Any, target: Any, *, ignore_index: int = -100, reduction: str = "mean") -> Problem:
+    """`-log(softmax(logits)[target])`, with the classes on the last axis.
+
+    `reduction` is "mean", "sum" or "none". Rows whose target is `ignore_index` give zero, and are left out
+    of the mean. Any other target that is no class raises an `IndexError`.
+    """
+    return _problem(logits, target, ignore_index, reduction)
+
+
+@dispatch.define(
+    reference=_backward_reference,
+    cost=_cost,
+    samples=_backward_samples,
+    check_values=lambda grad, *rest, **named: _check_target("cross_entropy_backward", *rest, **named),
+    in_place=("logits",),
+)
+def cross_entropy_backward(
+    grad: Any, logits: Any, target: Any, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Problem:
+    """The gradient of `logits`. `grad` has the shape of the loss, or is a number. Ignored rows give zeros."""
+    forward = _problem(logits, target, ignore_index, reduction)
+    if not isinstance(grad, int | float):
+        contracts.shaped("grad", grad, contracts.beside(logits), target.shape if reduction == "none" else ())
+    return Problem(forward.sizes, {"grad_logits": Spec(logits.shape, logits.dtype)})
+
+
+@ct.kernel
+def _losses(
+    out: ct.Partition,
+    logits: ct.Array,
+    target: ct.Array,
+    ignored: ct.ScalarInt64[ct.Tile],
+    wide: ct.Constant[bool],
+) -> None:
+    row = rows.row_of(logits, out.index[0], wide=wide)
+    wanted, loss = ct.load(target, row.number, ()).astype(ct.int64), ct.zeros((), row.working)
+    if wanted != ignored:
+        logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
+        powers = powers_of(row, logits, None)
+        loss = ct.log(row.sum(powers.first)) + (powers.peak - logit)
+    out.store(loss.astype(out.dtype))
+
+
+def _count(target: ct.Array, ignored: ct.Tile) -> ct.Tile:
+    counts = ct.zeros(_STEP, ct.int32)
+    for turn in range(ct.num_tiles(target, 0, _STEP)):
+        exists = turn * _STEP + ct.arange(_STEP, dtype=ct.int32) < target.shape[0]
+        counts += (exists & (ct.load(target, turn, _STEP).astype(ct.int64) != ignored)).astype(ct.int32)
+    return ct.sum(counts).astype(ct.float64)
+
+
+@ct.kernel
+def _reduce(
+    out: ct.Partition, losses: ct.Array, target: ct.Array, ignored: ct.ScalarInt64[ct.Tile], is_mean: ct.Tile
+) -> None:
+    totals = ct.zeros(_STEP, ct.float64)
+    for turn in range(ct.num_tiles(losses, 0, _STEP)):
+        totals += ct.load(losses, turn, _STEP, padding_mode=ct.PaddingMode.ZERO)
+    out.store((ct.sum(totals) / ct.where(is_mean, _count(target, ignored), 1)).astype(out.dtype))
+
+
+def _run(
+    logits: Array,
+    target: Array,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    out: Array,
+    wide: bool = False,
+) -> None:
+    (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
+    losses = result if reduction == "none" else np.empty(len(target), np.float64)
+    _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide)
+    if reduction != "none":
+        _reduce(ct.partition(result, 1), losses, target, ignore_index, reduction == "mean")
+    finish()
+
+
+@ct.kernel
+def _counted(out: ct.Partition, target: ct.Array, ignored: ct.ScalarInt64[ct.Tile]) -> None:
+    out.store(_count(target, ignored))
+
+
+@ct.kernel
+def _backward(
+    out: ct.Array,
+    grad: ct.Array,
+    logits: ct.Array,
+    target: ct.Array,
+    count: ct.Array | None,
+    ignored: ct.ScalarInt64[ct.Tile],
+    wide: ct.Constant[bool],
+) -> None:
+    row = rows.row_of(logits, ct.bid(0), out, wide=wide)
+    wanted = ct.load(target, row.number, ()).astype(ct.int64)
+    if wanted == ignored:
+        row.each(lambda piece: piece.store(out, ct.zeros(piece.step, row.working)))
+        return
+    share = ct.load(grad, row.number, ()).astype(row.working)
+    if count is not None:
+        share /= ct.load(count, 0, ()).astype(row.working)
+    logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
+    powers = powers_of(row, logits, out)
+    total = row.sum(powers.first)
+    scale = share / total
+    row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
+    ct.store(out, (row.number, wanted), ((ct.exp(logit - powers.peak) - total) * scale).astype(out.dtype))
+
+
+def _run_backward(
+    grad: Array | float,
+    logits: Array,
+    target: Array,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    out: Array,
+    wide: bool = False,
+) -> None:
+    grads = views.with_rank(np.broadcast_to(float(grad) if isinstance(grad, int) else grad, target.shape), 1)
+    target, count = views.with_rank(target, 1), None
+    if reduction == "mean":
+        count = np.empty(1, np.float64)
+        _counted(ct.partition(count, 1), target, ignore_index)
+    rows.launch(_backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide)
+
+
+_FLOAT64 = Precision(
+    max_relative=1e-12, bit_stable=True, invariant=True, accumulate="float64", notes="float64 arithmetic"
+)
+
+
+def _register(op: Op, run: Callable[..., None]) -> None:
+    tile_kernel.register(
+        op, "tile_float32", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
+    )(run)
+    tile_kernel.register(
+        op, "tile_float64", efficiency=0.2, precision=_FLOAT64, configs=lambda call: [{"wide": True}]
+    )(run)
+
+
+_register(cross_entropy, _run)
+_register(cross_entropy_backward, _run_backward)

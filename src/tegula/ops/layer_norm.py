@@ -1,0 +1,76 @@
+"""Layer normalization over the last axis, and its backward."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Problem, Sampler
+from tegula.ops import norms, rows, tile_kernel, views
+from tegula.ops.contracts import FLOATS
+
+
+def _reference(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
+    return norms.reference(x, weight, bias, eps, is_centred=True)
+
+
+def _backward_reference(
+    grad: Array, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> norms.Gradients:
+    return norms.backward_reference(grad, x, weight, bias, eps, is_centred=True)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for dtype in FLOATS:
+        gains = {name: draw.normal((333,), dtype) for name in ("weight", "bias")}
+        yield {"x": draw.floats((5, 7, 333), dtype), **gains}
+    yield {"x": draw.floats((3, 4128)) + 3000, "eps": 1e-2}
+    yield {"x": draw.floats((7,), "bfloat16"), "bias": draw.normal((7,))}
+    yield {"x": draw.floats((70, 4, 3)).T, "weight": draw.normal((140,), "bfloat16")[::-2]}
+
+
+def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    return (each | {"grad": draw.normal(each["x"].shape, each["x"].dtype)} for each in _samples(draw))
+
+
+@dispatch.define(reference=_reference, cost=norms.cost, samples=_samples, in_place=("x",), batched=("x",))
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Problem:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
+    return norms.problem(x, eps, weight=weight, bias=bias)
+
+
+@dispatch.define(
+    reference=_backward_reference,
+    cost=norms.cost,
+    samples=_backward_samples,
+    in_place=("grad", "x"),
+    batched=("grad", "x"),
+)
+def layer_norm_backward(
+    grad: Any, x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Problem:
+    """The gradients of `x`, `weight` and `bias`, with None for one that is not given."""
+    return norms.backward_problem(grad, x, eps, weight=weight, bias=bias)
+
+
+_DECLARED: dict[str, Any] = {"efficiency": 0.8, "precision": tile_kernel.float32_rounding(invariant=True)}
+
+
+@tile_kernel.register(layer_norm, "tile", **_DECLARED)
+def _run(
+    x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5, *, out: Array
+) -> None:
+    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, bias, float(eps), True)
+
+
+@tile_kernel.register(layer_norm_backward, "tile", **_DECLARED)
+def _run_backward(
+    grad: Array,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    out: norms.Gradients,
+) -> None:
+    norms.run_backward(grad, x, weight, bias, eps, True, out)

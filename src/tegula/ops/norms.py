@@ -1,0 +1,185 @@
+"""What the RMS and layer norms share. They differ only in whether a row is centred first."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Cost, Problem
+from tegula.ops import contracts, rows, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.rows import Piece, Row
+from tegula.runtime.arrays import Spec
+
+Gradients = tuple[Array | None, ...]
+
+# The gains' gradients are summed by groups of rows that do not depend on the thread count.
+_FEWEST_GROUPS, _LARGEST_GROUP = 16, 128
+_SUM_WIDTH = 256
+
+
+def _mean(x: Array) -> Array:
+    return np.asarray(np.sum(x, axis=-1, keepdims=True) / max(1, x.shape[-1]))
+
+
+def _standardized(x: Array, eps: float, is_centred: bool) -> tuple[Array, Array]:
+    x = x.astype(np.float64)
+    x = x - _mean(x) if is_centred else x
+    deviation = np.sqrt(_mean(x * x) + eps)
+    return x / deviation, deviation
+
+
+def reference(x: Array, weight: Array | None, bias: Array | None, eps: float, *, is_centred: bool) -> Array:
+    y = _standardized(x, eps, is_centred)[0]
+    y = y if weight is None else y * weight.astype(np.float64)
+    return y if bias is None else y + bias.astype(np.float64)
+
+
+def backward_reference(
+    grad: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, *, is_centred: bool
+) -> Gradients:
+    (unit, deviation), grad = _standardized(x, eps, is_centred), grad.astype(np.float64)
+    pull = grad if weight is None else grad * weight.astype(np.float64)
+    grad_x: Array = (pull - unit * _mean(pull * unit) - (_mean(pull) if is_centred else 0)) / deviation
+    leading = tuple(range(x.ndim - 1))
+    pairs = ((grad * unit, weight), (grad, bias))
+    return grad_x, *(None if gain is None else terms.sum(leading) for terms, gain in pairs)
+
+
+def cost(call: Call) -> Cost:
+    return Cost((12 if "grad" in call.arguments else 6) * call.sizes["M"] * call.sizes["D"], call.nbytes)
+
+
+def problem(x: Any, eps: Any, **gains: Any) -> Problem:
+    x = contracts.array("x", x, FLOATS, min_rank=1)
+    for name, gain in gains.items():
+        if gain is not None:
+            contracts.shaped(name, gain, contracts.beside(x), x.shape[-1:])
+    contracts.number("eps", eps)
+    return Problem(rows.sizes(x), {"y": Spec(x.shape, x.dtype)})
+
+
+def backward_problem(grad: Any, x: Any, eps: Any, **gains: Any) -> Problem:
+    sizes = problem(x, eps, **gains).sizes
+    contracts.shaped("grad", grad, [x.dtype.name], x.shape)
+    given = {"x": x, **gains}.items()
+    return Problem(sizes, {f"grad_{name}": each and Spec(each.shape, each.dtype) for name, each in given})
+
+
+class _Moments(NamedTuple):
+    """A mean that is far from zero rounds coarsely, so `rest` holds what the rounding lost."""
+
+    x: ct.Array
+    mean: ct.Tile | None
+    rest: ct.Tile | None
+    scale: ct.Tile
+
+    def unit(self, piece: Piece) -> ct.Tile:
+        value = piece.load(self.x)
+        return (
+            value if self.mean is None or self.rest is None else value - self.mean - self.rest
+        ) * self.scale
+
+
+def _moments(row: Row, x: ct.Array, eps: ct.Tile, is_centred: bool) -> _Moments:
+    if not is_centred:
+        square = row.mean(lambda piece: piece.load(x) * piece.load(x))
+        return _Moments(x, None, None, ct.rsqrt(square + eps.astype(row.working)))
+    mean = row.mean(lambda piece: piece.load(x))
+
+    def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
+        deviation = piece.load(x) - mean
+        return deviation, deviation * deviation
+
+    rest, square = row.means(2, terms)
+    return _Moments(x, mean, rest, ct.rsqrt(ct.abs(square - rest * rest) + eps.astype(row.working)))
+
+
+def gained(piece: Piece, tile: ct.Tile, weight: ct.Array | None) -> ct.Tile:
+    return tile if weight is None else tile * piece.load(weight)
+
+
+@ct.kernel
+def normalize(
+    out: ct.Array,
+    x: ct.Array,
+    weight: ct.Array | None,
+    bias: ct.Array | None,
+    eps: ct.ScalarFloat64[ct.Tile],
+    is_centred: ct.Constant[bool],
+) -> None:
+    row = rows.row_of(x, ct.bid(0), out, weight, bias)
+    moments = _moments(row, x, eps, is_centred)
+
+    def write(piece: Piece) -> None:
+        piece.prefetch(x)
+        y = gained(piece, moments.unit(piece), weight)
+        piece.store(out, y if bias is None else y + piece.load(bias))
+
+    row.each(write)
+
+
+@ct.kernel
+def _backward(
+    out: ct.Array,
+    grad: ct.Array,
+    x: ct.Array,
+    weight: ct.Array | None,
+    weight_sums: ct.Array | None,
+    bias_sums: ct.Array | None,
+    group: ct.Tile,
+    eps: ct.ScalarFloat64[ct.Tile],
+    is_centred: ct.Constant[bool],
+) -> None:
+    first = rows.row_of(x, ct.bid(0) * group, out, grad, weight)
+
+    def one_row(row: Row) -> None:
+        moments = _moments(row, x, eps, is_centred)
+
+        def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
+            pull = gained(piece, piece.load(grad), weight)
+            return pull * moments.unit(piece), pull
+
+        along, *level = row.means(2 if is_centred else 1, terms)
+
+        def write(piece: Piece) -> None:
+            piece.prefetch(x)
+            piece.prefetch(grad)
+            given, unit, own = piece.load(grad), moments.unit(piece), piece.in_row(ct.bid(0))
+            for sums, term in ((weight_sums, given * unit), (bias_sums, given)):
+                if sums is not None:
+                    own.store(sums, ct.where(row.number == first.number, 0, own.load(sums)) + term)
+            pull = gained(piece, given, weight) - unit * along
+            piece.store(out, (pull - level[0] if is_centred else pull) * moments.scale)
+
+        row.each(write)
+
+    for sums in (weight_sums, bias_sums):
+        if sums is not None:
+            ct.require((sums.shape[0] == ct.num_blocks(0)) & (sums.shape[1] == x.shape[1]))
+    for number in range(first.number, min(first.number + group, x.shape[0])):
+        one_row(first.at(number))
+
+
+@ct.kernel
+def _add_groups(out: ct.Partition, sums: ct.Array) -> None:
+    total = ct.zeros((1, _SUM_WIDTH), ct.float64)
+    for group in range(sums.shape[0]):
+        total += ct.load(sums, (group, out.index[0]), total.shape).astype(ct.float64)
+    out.store(total.reshape(_SUM_WIDTH).astype(out.dtype))
+
+
+def run_backward(
+    grad: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, out: Any
+) -> None:
+    grad_x, *grad_gains = out
+    grad, x = views.with_rank(grad), views.with_rank(x)
+    group = min(ct.cdiv(len(x), _FEWEST_GROUPS), _LARGEST_GROUP) or 1
+    shape, working = (ct.cdiv(len(x), group), x.shape[1]), np.promote_types(f"f{x.itemsize}", np.float32)
+    sums = [None if gain is None else np.empty(shape, working) for gain in (weight, bias)]
+    if len(x):
+        rows.launch(_backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred)
+    for result, own in zip(grad_gains, sums, strict=False):
+        if own is not None:
+            _add_groups(ct.partition(result, _SUM_WIDTH), own)

@@ -1,0 +1,121 @@
+"""Walks along one row in pieces that fit the registers, so that one kernel serves rows of any length."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops import activations, views
+from tegula.runtime.arrays import Spec
+
+_LONGEST_STEP = 32
+
+
+def sizes(x: Spec) -> dict[str, int]:
+    return {"M": x.size // max(1, x.shape[-1]), "D": x.shape[-1]}
+
+
+def launch(kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any) -> None:
+    """Runs `kernel(*outs, *arguments)` with `outs` as matrices: a block a row, unless `blocks` is given."""
+    matrices, finishes = zip(*map(views.output_with_rank, outs), strict=True)
+    ct.launch(None, (blocks or len(matrices[0]),), kernel, (*matrices, *arguments))
+    for finish in finishes:
+        finish()
+
+
+class Piece(NamedTuple):
+    """Some neighbouring columns of a row. An array of one axis, such as a gain, is the same in every row."""
+
+    row: ct.Tile
+    turn: ct.Tile
+    step: int
+    working: ct.DType
+    is_whole: bool
+
+    @property
+    def columns(self) -> ct.Tile:
+        return self.turn * self.step + ct.arange(self.step, dtype=ct.int32)
+
+    def load(self, array: ct.Array) -> ct.Tile:
+        index, shape = (self.row, self.turn)[-array.ndim :], (1, self.step)[-array.ndim :]
+        tile = ct.load(array, index, shape, check_bounds=not self.is_whole)
+        return tile.reshape(self.step).astype(self.working)
+
+    def store(self, array: ct.Array, tile: ct.Tile) -> None:
+        line = tile.astype(array.dtype).reshape((1, self.step))
+        ct.store(array, (self.row, self.turn), line, check_bounds=not self.is_whole)
+
+    def prefetch(self, array: ct.Array, rows_ahead: int = 1) -> None:
+        """Keeps memory busy during a pass that would only touch the cache."""
+        ct.prefetch(array, (self.row + rows_ahead, self.turn), (1, self.step))
+
+    def in_row(self, row: ct.Tile) -> "Piece":
+        return Piece(row, self.turn, self.step, self.working, self.is_whole)
+
+
+class Row(NamedTuple):
+    number: ct.Tile
+    length: ct.Tile
+    working: ct.DType
+
+    @property
+    def step(self) -> int:
+        return _LONGEST_STEP * 32 // self.working.bitwidth
+
+    def _piece(self, turn: Any, is_whole: bool) -> Piece:
+        return Piece(self.number, turn, self.step, self.working, is_whole)
+
+    def each(self, visit: Callable[[Piece], None]) -> None:
+        for turn in range(self.length // self.step):
+            visit(self._piece(turn, True))
+        if self.length % self.step != 0:
+            visit(self._piece(self.length // self.step, False))
+
+    def _fold(
+        self,
+        terms: Callable[[Piece], tuple[ct.Tile, ...]],
+        count: int,
+        combine: Callable[[ct.Tile, ct.Tile], ct.Tile],
+        identity: float,
+    ) -> list[ct.Tile]:
+        lanes = [ct.full(self.step, identity, self.working) for _ in range(count)]
+        for turn in range(self.length // self.step):
+            found = terms(self._piece(turn, True))
+            lanes = [combine(lanes[place], found[place]) for place in range(count)]
+        if self.length % self.step != 0:
+            last = self._piece(self.length // self.step, False)
+            found, exists = terms(last), last.columns < self.length
+            lanes = [
+                combine(lanes[place], ct.where(exists, found[place], identity)) for place in range(count)
+            ]
+        return lanes
+
+    def sums(self, count: int, terms: Callable[[Piece], tuple[ct.Tile, ...]]) -> list[ct.Tile]:
+        """Several sums in one pass."""
+        return [ct.sum(lanes) for lanes in self._fold(terms, count, lambda a, b: a + b, 0.0)]
+
+    def means(self, count: int, terms: Callable[[Piece], tuple[ct.Tile, ...]]) -> list[ct.Tile]:
+        return [total / self.length.astype(self.working) for total in self.sums(count, terms)]
+
+    def sum(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
+        return self.sums(1, lambda piece: (term(piece),))[0]
+
+    def mean(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
+        return self.sum(term) / self.length.astype(self.working)
+
+    def at(self, number: Any) -> "Row":
+        return Row(number, self.length, self.working)
+
+    def max(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
+        """NaNs are skipped."""
+        lanes = self._fold(lambda at: (term(at),), 1, lambda a, b: ct.where(b > a, b, a), float("-inf"))
+        return ct.max(lanes[0])
+
+
+def row_of(x: ct.Array, number: ct.Tile, *alike: ct.Array | None, wide: bool = False) -> Row:
+    """The pieces skip their bounds checks, so every array that they touch must be named here."""
+    for array in alike:
+        if array is not None:
+            ct.require(array.shape[-1] == x.shape[1])
+            ct.require(array.ndim == 1 or array.shape[0] == x.shape[0])
+    return Row(number, x.shape[1], ct.float64 if wide else activations.working_dtype(x.dtype))

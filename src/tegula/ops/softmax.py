@@ -1,0 +1,152 @@
+"""Softmax over the last axis, and its backward."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula import dispatch
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Cost, Problem, Sampler
+from tegula.ops import contracts, rows, tile_kernel, views
+from tegula.ops.contracts import FLOATS
+from tegula.ops.rows import Piece, Row
+from tegula.runtime.arrays import Spec
+
+
+def reference(x: Array) -> Array:
+    x = x.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _backward_reference(grad: Array, x: Array, *, y: Array | None = None) -> Array:
+    grad, y = grad.astype(np.float64), reference(x) if y is None else y.astype(np.float64)
+    return np.asarray(y * (grad - np.sum(grad * y, axis=-1, keepdims=True)))
+
+
+def _cost(call: Call) -> Cost:
+    return Cost(24 * call.sizes["M"] * call.sizes["D"], call.nbytes)
+
+
+def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for dtype in FLOATS:
+        yield {"x": draw.floats((3, 5, 333), dtype)}
+    yield {"x": draw.floats((3, 4128))}
+    yield {"x": draw.floats((7,))}
+    yield {"x": draw.floats((70, 4, 3)).T}
+
+
+def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    for place, sample in enumerate(_samples(draw)):
+        x = sample["x"]
+        yield {"grad": draw.normal(x.shape, x.dtype), "x": x}
+        if place < len(FLOATS):
+            yield {"grad": draw.normal(x.shape, x.dtype), "x": x, "y": reference(x).astype(x.dtype)}
+
+
+@dispatch.define(reference=reference, cost=_cost, samples=_samples, in_place=("x",), batched=("x",))
+def softmax(x: Any) -> Problem:
+    """`exp(x) / sum(exp(x))`, over the last axis. A row with NaN, +inf, or nothing but -inf gives NaNs."""
+    x = contracts.array("x", x, FLOATS, min_rank=1)
+    return Problem(rows.sizes(x), {"y": Spec(x.shape, x.dtype)})
+
+
+@dispatch.define(
+    reference=_backward_reference,
+    cost=_cost,
+    samples=_backward_samples,
+    in_place=("grad", "x", "y"),
+    batched=("grad", "x", "y"),
+)
+def softmax_backward(grad: Any, x: Any, *, y: Any = None) -> Problem:
+    """The gradient of `x`. Given the forward's result as `y`, it reads that instead of `x`."""
+    x = contracts.array("x", x, FLOATS, min_rank=1)
+    contracts.shaped("grad", grad, [x.dtype.name], x.shape)
+    if y is not None:
+        contracts.shaped("y", y, [x.dtype.name], x.shape)
+    return Problem(rows.sizes(x), {"grad_x": Spec(x.shape, x.dtype)})
+
+
+class Powers(NamedTuple):
+    """`exp(x - max(x))` along a row, which is needed twice: for its sum, and then for the result."""
+
+    x: ct.Array
+    peak: ct.Tile
+    out: ct.Array | None
+    """Where they wait between the two, if it holds them without rounding."""
+
+    def first(self, piece: Piece) -> ct.Tile:
+        piece.prefetch(self.x)
+        power = ct.exp(piece.load(self.x) - self.peak)
+        if self.out is not None:
+            piece.store(self.out, power)
+        return power
+
+    def again(self, piece: Piece) -> ct.Tile:
+        return ct.exp(piece.load(self.x) - self.peak) if self.out is None else piece.load(self.out)
+
+
+def powers_of(row: Row, x: ct.Array, out: ct.Array | None) -> Powers:
+    return Powers(
+        x, row.max(lambda piece: piece.load(x)), out if out is not None and out.dtype == row.working else None
+    )
+
+
+@ct.kernel
+def _softmax(out: ct.Array, x: ct.Array) -> None:
+    row = rows.row_of(x, ct.bid(0), out)
+    powers = powers_of(row, x, out)
+    scale = 1 / row.sum(powers.first)
+    row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
+
+
+@tile_kernel.register(softmax, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True))
+def _run(x: Array, *, out: Array) -> None:
+    rows.launch(_softmax, None, (out,), views.with_rank(x))
+
+
+@ct.kernel
+def _backward(out: ct.Array, grad: ct.Array, x: ct.Array, can_stage: ct.Constant[bool]) -> None:
+    row = rows.row_of(x, ct.bid(0), out, grad)
+    powers = powers_of(row, x, out if can_stage else None)
+    # Measured from the gradient at the peak, the mean does not cancel when the peak holds nearly all.
+    pivot = row.max(lambda piece: ct.where(piece.load(x) == powers.peak, piece.load(grad), -math.inf))
+
+    def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
+        piece.prefetch(grad)
+        power = powers.first(piece)
+        return power, power * (piece.load(grad) - pivot)
+
+    total, weighted = row.sums(2, terms)
+    scale, mean = 1 / total, weighted / total
+    row.each(lambda piece: piece.store(out, powers.again(piece) * scale * (piece.load(grad) - pivot - mean)))
+
+
+@ct.kernel
+def _backward_from_result(out: ct.Array, grad: ct.Array, y: ct.Array) -> None:
+    row = rows.row_of(y, ct.bid(0), out, grad)
+    exact = rows.row_of(y, row.number, wide=True).sum(lambda piece: piece.load(y) * piece.load(grad))
+    mean = exact.astype(row.working)
+    rest = (exact - mean).astype(row.working)
+
+    def write(piece: Piece) -> None:
+        piece.prefetch(y)
+        piece.prefetch(grad)
+        piece.store(out, piece.load(y) * (piece.load(grad) - mean - rest))
+
+    row.each(write)
+
+
+@tile_kernel.register(
+    softmax_backward, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
+)
+def _run_backward(grad: Array, x: Array, *, y: Array | None = None, out: Array) -> None:
+    if y is None:
+        can_stage = not np.may_share_memory(out, grad)
+        rows.launch(_backward, None, (out,), views.with_rank(grad), views.with_rank(x), can_stage)
+    else:
+        rows.launch(_backward_from_result, None, (out,), views.with_rank(grad), views.with_rank(y))
