@@ -78,6 +78,7 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """For `Profile.load`, `tegula tune --profile` and `tegula warmup --profile`."""
+        registry.all_definitions()  # The ops bring the names of packed kinds.
         rows = [
             {
                 **{name: getattr(record, name) for name in ("op", "kernel", "start", "seconds", "thread")},

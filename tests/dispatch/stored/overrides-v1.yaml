@@ -1,0 +1,5 @@
+version: 1
+double: file
+double.row: debug
+linear:
+  prompt: numpy

@@ -1,0 +1,95 @@
+import asyncio
+import threading
+
+import pytest
+from dispatch.toys import X
+
+from tegula import TegulaError, dispatch
+from tegula.dispatch import Precision
+
+
+@pytest.fixture
+def toy(toy):
+    return toy.add("rough", precision=Precision(max_relative=1e-2), priority=1).add("fine")
+
+
+def test_blocks_nest_and_are_undone_by_an_error(toy):
+    with pytest.raises(KeyError), dispatch.policy(max_error=1e-2, strict=True):
+        assert toy.runs() == "rough"
+        with dispatch.policy(max_error=1e-3):
+            assert (toy.runs(), dispatch.current_policy().strict) == ("fine", True)
+        assert toy.runs() == "rough"
+        raise KeyError
+    assert toy.runs() == "fine"
+
+
+def test_a_policy_may_hold_for_one_op(toy):
+    with dispatch.policy(op="linear", max_error=1e-2):
+        assert toy.runs() == "fine"
+    with dispatch.policy(op=toy.op, max_error=1e-2):
+        assert (toy.runs(), dispatch.current_policy().max_error) == ("rough", None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_eror": 1}, "did you mean 'max_error'"),
+        ({"objective": "latancy"}, "did you mean 'latency'"),
+        ({"strategy": "autotuen"}, "did you mean 'autotune'"),
+        ({"accumulate": "float16"}, "accumulator"),
+        ({"op": "liner"}, "did you mean 'linear'"),
+        ({"max_error": -1}, "-1"),
+        ({"max_ulp": float("nan")}, "nan"),
+        ({"max_error": "1e-2"}, "must be a number"),
+        ({"tuning_budget": None}, "must be a number"),
+        ({"strict": "no"}, "True or False"),
+    ],
+)
+def test_a_bad_setting_is_refused_at_once(settings, message):
+    with pytest.raises(TegulaError, match=message):
+        dispatch.policy(**settings)
+
+
+BLOCKS = [lambda: dispatch.policy(max_error=1e-2), lambda: dispatch.override("double", "reference")]
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=["policy", "override"])
+def test_a_block_does_not_reach_another_thread(toy, block):
+    entered, finished = threading.Event(), threading.Event()
+    seen = []
+
+    def hold():
+        with block():
+            seen.append(toy.runs())
+            entered.set()
+            finished.wait()
+
+    thread = threading.Thread(target=hold, daemon=True)
+    thread.start()
+    assert entered.wait(60)
+    seen.append(toy.runs())
+    finished.set()
+    thread.join()
+    assert seen[0] != seen[1] == "fine"
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=["policy", "override"])
+def test_a_block_does_not_reach_another_task(toy, block):
+    async def inside(barrier):
+        with block():
+            await barrier.wait()
+            await barrier.wait()
+            return toy.runs(X)
+
+    async def outside(barrier):
+        await barrier.wait()
+        name = toy.runs(X)
+        await barrier.wait()
+        return name
+
+    async def both():
+        barrier = asyncio.Barrier(2)
+        return await asyncio.gather(inside(barrier), outside(barrier))
+
+    within, without = asyncio.run(both())
+    assert within != without == "fine"
