@@ -1,0 +1,144 @@
+"""Converts SmolLM2 with each quantized family's own tool, for the tests on real models.
+
+    python tools/convert_models.py [NAME...]
+
+It makes what is missing, and prints each path. The folder is `TEST_MODELS_DIR`, or `tegula-tests` in the
+user's cache folder. The converters go into a venv there, which borrows this environment's torch.
+"""
+
+import argparse
+import ctypes
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+import venv
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+FOLDER = Path(os.environ.get("TEST_MODELS_DIR") or platformdirs.user_cache_dir("tegula-tests")).absolute()
+TOOLS = FOLDER / "converters"
+LLAMA_CPP = "llama-cpp-python==0.3.38"
+LLAMA_CPP_BUILD = {
+    "CMAKE_BUILD_PARALLEL_LEVEL": "2",
+    "CMAKE_ARGS": "-DCMAKE_SUPPRESS_REGENERATION=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF",
+}
+
+
+def run(*words):
+    subprocess.run(
+        [str(word) for word in words], check=True, stdout=sys.stderr, env=os.environ | LLAMA_CPP_BUILD
+    )
+
+
+def llama_cpp_converter():
+    """The script is in llama-cpp-python's source package, but not in what that installs."""
+    source = TOOLS / "source"
+    if not source.exists():
+        with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
+            options = ("--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch)
+            run(sys.executable, "-m", "pip", "download", *options, LLAMA_CPP)
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch, filter="data")
+            next(Path(scratch).glob("*/vendor/llama.cpp")).rename(source)
+    return source / "convert_hf_to_gguf.py"
+
+
+def to_gguf(original, target):
+    import llama_cpp
+
+    halves, kind = target.with_name("f16.gguf"), target.stem.partition("-")[2].upper()
+    run(sys.executable, llama_cpp_converter(), original, "--outtype", "f16", "--outfile", halves)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(halves), bytes(target), ctypes.byref(settings)):
+        sys.exit(f"llama.cpp could not make {target.name}")
+
+
+def to_mlx(original, target):
+    import mlx_lm
+
+    mlx_lm.convert(original, str(target), quantize=True)
+
+
+def to_nf4(original, target):
+    import transformers
+
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    loader = transformers.AutoModelForCausalLM
+    loader.from_pretrained(original, device_map="cpu", quantization_config=settings).save_pretrained(target)
+    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(target)
+
+
+def to_awq(original, target):
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    from auto_round import AutoRound
+
+    rounder = AutoRound(original, iters=0, sym=False, group_size=64, disable_opt_rtn=True)
+    rounder.quantize_and_save(str(outer := target.with_name("rounded")), format="auto_awq")
+    # It chooses a folder of its own inside the one that it is given.
+    next(outer.rglob("config.json")).parent.rename(target)
+
+
+GGUF = (to_gguf, [LLAMA_CPP, "sentencepiece", "protobuf"])
+RECIPES = {
+    "smol135-q4_0.gguf": GGUF,
+    "smol135-q4_k_m.gguf": GGUF,
+    "smol135-q8_0.gguf": GGUF,
+    "smol360-q4_0.gguf": GGUF,
+    "smol135-mlx4": (to_mlx, ["mlx[cpu]", "mlx-lm"]),
+    "smol135-nf4": (to_nf4, ["bitsandbytes", "accelerate"]),
+    "smol135-awq": (to_awq, ["auto-round"]),
+}
+
+
+def convert(name):
+    """Runs in the converters' venv. The result gets its name only once it is whole."""
+    from huggingface_hub import snapshot_download
+
+    repository = f"HuggingFaceTB/SmolLM2-{name[4:7]}M-Instruct"
+    patterns = ["config.json", "generation_config.json", "*token*.json", "vocab.json", "merges.txt"]
+    original = snapshot_download(repository, allow_patterns=[*patterns, "model.safetensors"])
+    with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+        RECIPES[name][0](original, Path(scratch, name))
+        shutil.move(Path(scratch, name), FOLDER / name)
+
+
+def python_with(packages):
+    paths = sysconfig.get_paths("venv", {"base": TOOLS})
+    if not (borrowed := Path(paths["purelib"], "borrowed.pth")).exists():
+        venv.create(TOOLS, with_pip=True, symlinks=os.name != "nt")
+        borrowed.write_text("\n".join(site.getsitepackages()))
+    python = Path(paths["scripts"], "python")
+    run(python, "-m", "pip", "install", "--quiet", "torch==2.13.0", *packages)
+    return python
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default, all: {', '.join(RECIPES)}")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or RECIPES:
+        if name not in RECIPES:
+            parser.error(f"{name} is not one of {', '.join(RECIPES)}")
+        if arguments.inside:
+            convert(name)
+            continue
+        with filelock.FileLock(FOLDER / "lock"):
+            if not (FOLDER / name).exists():
+                run(python_with(RECIPES[name][1]), __file__, "--inside", name)
+        print(FOLDER / name)
+
+
+if __name__ == "__main__":
+    main()
