@@ -15,6 +15,7 @@ from tegula.runtime import timing
 def isolated(monkeypatch):
     """Forgets the ops and override files that a test brings."""
     before = set(registry.all_definitions())
+    registry.invalidate()
     monkeypatch.setattr(overrides, "_loaded", None)
     monkeypatch.setattr(overrides, "_default_files", {})
     yield

@@ -244,6 +244,17 @@ def test_torch_gets_absent_outputs_and_learns_of_updates(totals, add_, need):
         loss.backward()
 
 
+def test_torch_s_inference_tensors_can_be_written_and_its_negated_views_are_refused(toy, need):
+    torch = need.module("torch")
+    toy.add("k")
+    with torch.inference_mode():
+        assert toy.op(torch.ones(1, 2), out=torch.zeros(1, 2)).tolist() == [[2, 2]]
+    numbers = torch.full((2, 2), 1j)
+    assert toy.op(numbers.imag)[0, 0] == 2
+    with pytest.raises(TegulaError, match="negated"):
+        toy.op(numbers.conj().imag)
+
+
 class Foreign:
     def __init__(self, array):
         self.array = array

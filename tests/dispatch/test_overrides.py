@@ -129,7 +129,8 @@ def test_a_file_may_be_written_in_any_usual_way(toy, load, content):
         ("double: 'open", "not valid YAML"),
         (b"double: \xff", "not valid YAML"),
         ("version: 2", "reads version 1, not 2"),
-        ("double:", "line 1"),
+        ("double:", "line 1: expected one name"),
+        ("double:\n\trows: file", r"line 2: not valid YAML: found character '\\t'"),
         pytest.param("#" * 70_000, "larger than", id="large"),
     ],
 )

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from dispatch.toys import ROW, X
+from dispatch.toys import EXACT, ROW, X
 
 import tegula
+import tegula.tile as ct
 from tegula import Spec, TegulaError, dispatch, ops
 from tegula.dispatch import Precision, Profile, registry
 from tegula.quant import PackedSpec
@@ -80,13 +81,20 @@ def test_warm_up_repeats_each_distinct_call_of_a_profile_under_its_policy(toy, t
     assert "tuned" in toy.explain().reason
 
 
-def test_after_warm_up_from_specs_a_call_compiles_nothing(own_cache):
-    x = np.ones((2, 5000), np.float16)
+def test_after_warm_up_from_specs_a_call_compiles_nothing(toy):
+    @ct.kernel
+    def twice(out: ct.Partition, x):
+        out.store(2 * ct.load(x, out.index, out.tile_shape))
+
+    @dispatch.register(toy.op, name="tiled", precision=EXACT, features=["gain"])
+    def tiled(x, gain=None, *, out):
+        twice(ct.partition(out, (1, 4)), x)
+
     with compilation.forbid_compiles(), pytest.raises(TegulaError, match="forbidden"):
-        ops.rms_norm(x, eps=0.5)
-    dispatch.warmup([("rms_norm", Spec(x.shape, x.dtype), {"eps": 0.5})])
+        toy.op(X)
+    dispatch.warmup([("double", Spec(X.shape, X.dtype), {"gain": 1})])
     with compilation.forbid_compiles():
-        assert ops.rms_norm(x, eps=3.0)[0, 0] == 0.5
+        np.testing.assert_array_equal(toy.op(X), 2 * X)
 
 
 def test_warm_up_without_a_list_runs_one_sample_of_each_op(toy, monkeypatch):

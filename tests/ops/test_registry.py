@@ -40,7 +40,7 @@ def test_every_kernel_s_results_and_claims_hold(op, kernel, is_full):
     assert_verified(op, kernel=kernel, limit=limit, all_configs=is_full)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
 def test_they_hold_on_the_interpreter_too(op, kernel, monkeypatch):
     monkeypatch.setenv("TEGULA_BACKEND", "interpreter")

@@ -67,6 +67,11 @@ def _read(path: Path) -> list[Override]:
         root = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise SettingError(f"cannot read the overrides in {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise SettingError(
+            f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}"
+        ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise SettingError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     found: dict[str, Override] = {}
@@ -94,7 +99,7 @@ def _entries(node: Any, path: Path, op: str = "") -> Iterator[tuple[str, str, st
         )
     for key, value in node.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        if key.id == "scalar" and value.id == "scalar":
+        if key.id == "scalar" and value.id == "scalar" and value.value:
             yield op + key.value.strip().lower(), value.value.strip().lower(), where
         elif key.id == "scalar" and value.id == "mapping" and not op:
             yield from _entries(value, path, f"{key.value.strip().lower()}.")

@@ -31,10 +31,11 @@ def _viewed(value: Any) -> Any:
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor):
         return value
-    if value.dtype is torch.bfloat16 and not value.is_neg():
-        return value.detach().view(torch.uint16).numpy().view("bfloat16")
-    # torch would copy a negated view, and a write to that copy would be lost.
-    return value.numpy(force=True) if value.itemsize > 1 and not value.is_neg() else as_numpy(value, "tensor")
+    if value.requires_grad:
+        value = value.detach()
+    if value.dtype is torch.bfloat16:
+        return value.view(torch.uint16).numpy().view("bfloat16")
+    return value.numpy() if value.itemsize > 1 else as_numpy(value, "an argument")
 
 
 class Plan:
