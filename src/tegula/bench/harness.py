@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import tegula.tile as ct
+from tegula.compiler.semantics import Array
 from tegula.errors import TegulaError
 from tegula.runtime import threads, timing
 from tegula.runtime.arrays import as_numpy
@@ -25,6 +26,8 @@ _PAUSE_SECONDS = 0.12
 _TURN_SECONDS = 0.03
 
 Run = Callable[[], object]
+
+_rng = np.random.default_rng(0)
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,15 @@ def compare_with_reading(work: str, ours: Run, nbytes: int, target: float, *, ro
 
 
 def geometric_mean(work: str, results: Sequence[Result], target: float) -> Result:
-    means = (
-        statistics.geometric_mean(getattr(x, name) for x in results)
-        for name in ("seconds", "peer_seconds", "ratio")
+    columns = zip(*((x.seconds, x.peer_seconds, x.ratio) for x in results), strict=True)
+    seconds, peer_seconds, ratio = map(statistics.geometric_mean, columns)
+    return Result(
+        work, " or ".join(dict.fromkeys(x.peer for x in results)), seconds, peer_seconds, ratio, target
     )
-    return Result(work, " or ".join(dict.fromkeys(x.peer for x in results)), *means, target)  # type: ignore[call-arg,arg-type]
+
+
+def normal(shape: tuple[int, ...]) -> Array:
+    return _rng.standard_normal(shape, np.float32)
 
 
 def check(work: str, result: Any, expected: Any, tolerance: float) -> None:

@@ -75,7 +75,8 @@ def _packed_rows(
 ) -> None:
     (row, turn), span = out.index, out.tile_shape[1]
     wanted = ct.load(ids, row, ()).astype(ct.int64)
-    ct.assert_(wanted < count, "an id is outside the table")
+    # The rows that pad the last panel must fail the loads' bounds checks too.
+    wanted = ct.where(wanted < count, wanted, -1)
     if layout is None:
         ct.require(arrays[0].shape[1] % (span * PANEL) == 0)
         block = ct.load(arrays[0], (wanted // PANEL, turn), (1, span * PANEL)).reshape((span, PANEL))
@@ -89,7 +90,7 @@ def _packed_rows(
 
 @tile_kernel.register(
     embedding,
-    "tile",
+    "tile_plain",
     efficiency=0.8,
     dtypes={"weight": FLOATS},
     precision=Precision(

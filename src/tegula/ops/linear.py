@@ -58,11 +58,11 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield {"x": draw.floats((90, 40)).T[::-1], "weight": draw.normal((90, 66), "bfloat16").T[::2]}
     yield {"x": draw.floats((3, 0)), "weight": draw.normal((5, 0)), "bias": draw.normal((5,))}
     for number, name in enumerate(quant.FORMATS):
-        weight = PackedSpec((515, 768), name).example(draw.rng)
-        for place, rows in enumerate((1, 3, 50)):
-            yield {"x": draw.floats((rows, 768), UP_TO_FLOAT32[(number + place) % 3]), "weight": weight}
-    weight = PackedSpec((33, 96), "q4_0").example(draw.rng)
-    yield {"x": draw.floats((2, 4, 96)), "weight": weight, "bias": draw.normal((33,)), "activation": "relu"}
+        packed = PackedSpec((515, 768), name).example(draw.rng)
+        for place, count in enumerate((1, 3, 50)):
+            yield {"x": draw.floats((count, 768), UP_TO_FLOAT32[(number + place) % 3]), "weight": packed}
+    packed = PackedSpec((515, 96), "q4_0").example(draw.rng)
+    yield {"x": draw.floats((2, 4, 96)), "weight": packed, "bias": draw.normal((515,)), "activation": "relu"}
 
 
 @dispatch.define(reference=_reference, cost=_cost, samples=_samples, regimes=REGIMES, batched=("x",))

@@ -105,9 +105,9 @@ def _run(a: Array, b: Array, *, out: Array, tile: tuple[int, int], span: int) ->
 
 
 _register = functools.partial(tile_kernel.register, matmul)
-_register("tile", efficiency=0.9, configs=_configs, precision=tile_kernel.float32_rounding(invariant=False))(
-    _run
-)
+_register(
+    "tile_plain", efficiency=0.9, configs=_configs, precision=tile_kernel.float32_rounding(invariant=False)
+)(_run)
 _register(
     "tile_invariant",
     efficiency=lambda call, platform: 0.89 if call.regime == "prompt" else 0.4,

@@ -29,7 +29,7 @@ def span_for(layout: Layout | None, depth: int, limit: int) -> int:
     return max(fitting)
 
 
-def _row_part(field: ct.Array, panel: ct.Tile, place: ct.Tile, size: int) -> ct.Tile:
+def _row_part(field: ct.Array, panel: ct.Tile, place: ct.Tile | int, size: int) -> ct.Tile:
     return ct.load(field, (panel, place), (1, size))
 
 
@@ -48,13 +48,13 @@ def _part_sizes(layout: Layout, span: int) -> tuple[int, ...]:
     return span * PANEL * low // 8, span * PANEL * high // 8, groups, groups, super_groups, super_groups
 
 
-def _plane(field: ct.Array, panel: ct.Tile, turn: ct.Tile, span: int, bits: int) -> ct.Tile:
+def _plane(field: ct.Array, panel: ct.Tile, turn: ct.Tile | int, span: int, bits: int) -> ct.Tile:
     words = _row_part(field, panel, turn, span * PANEL * bits // 8).reshape((-1, PANEL, QUAD))
     quads = words if bits == 8 else ct.bit_fields(words, bits, axis=1).reshape((-1, PANEL, QUAD))
     return quads.permute((0, 2, 1)).reshape((span, PANEL))
 
 
-def _factors(field: ct.Array, panel: ct.Tile, turn: ct.Tile, span: int, group: int) -> ct.Tile:
+def _factors(field: ct.Array, panel: ct.Tile, turn: ct.Tile | int, span: int, group: int) -> ct.Tile:
     count = max(1, span // group)
     return _row_part(field, panel, turn // max(1, group // span), count * PANEL).reshape((count, PANEL))
 
@@ -64,7 +64,9 @@ def _times(factors: ct.Tile, coarse: ct.Tile) -> ct.Tile:
     return grouped.reshape(factors.shape)
 
 
-def load_block(layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile, span: int) -> Block:
+def load_block(
+    layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile | int, span: int
+) -> Block:
     low, high = PLANES[layout.bits]
     codes = _plane(fields.codes, panel, turn, span, low)
     if fields.high_codes is not None:
@@ -86,7 +88,7 @@ def load_block(layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: c
 
 
 def prefetch_block(
-    layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile, span: int
+    layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile | int, span: int
 ) -> None:
     """Panels follow each other in memory, so a turn past the end of one reaches into the next."""
     sizes = _part_sizes(layout, span)

@@ -205,8 +205,10 @@ def _constant_objects(arguments: Sequence[Any]) -> list[Any]:
     """A key holds these by address, which no other object may then take over."""
     found: list[Any] = []
     for argument in arguments:
-        if type(argument) is tuple:
-            found += _constant_objects(argument)
-        elif not isinstance(argument, Partitioned) and not is_array(argument):
+        if isinstance(argument, Partitioned) or is_array(argument):
+            continue
+        if isinstance(argument, tuple):
+            found += [type(argument), *_constant_objects(argument)]
+        else:
             found.append(argument)
     return found

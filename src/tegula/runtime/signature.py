@@ -188,7 +188,7 @@ class Binding:
         return ConstantArg(value, _constant_key(value), has_word=False)
 
     def _group(self, name: str, mode: Mode, value: Any, depth: int) -> GroupArg:
-        self.is_native &= type(value) is tuple
+        self.is_native &= isinstance(value, tuple)
         if isinstance(value, tuple | list):
             items = {f"{name}[{place}]": item for place, item in enumerate(value)}
         else:

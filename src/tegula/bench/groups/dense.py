@@ -8,7 +8,7 @@ import numpy as np
 
 from tegula import ops, quant
 from tegula.bench import harness
-from tegula.bench.harness import Result
+from tegula.bench.harness import Result, normal
 from tegula.runtime.arrays import as_torch
 
 _SIZE = 4096
@@ -17,11 +17,10 @@ _MATMUL_SIZES = (256, 383, 512, 777, 1024, 1531, 2048, 4096)
 
 def run() -> Iterator[Result]:
     torch = harness.peer("torch")
-    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    weight = draw((_SIZE, _SIZE))
+    weight = normal((_SIZE, _SIZE))
     packed = quant.pack(weight)
     for rows, target in ((512, 0.95), (16, 1.7)):
-        x, out, expected = draw((rows, _SIZE)), *np.empty((2, rows, _SIZE), np.float32)
+        x, out, expected = normal((rows, _SIZE)), *np.empty((2, rows, _SIZE), np.float32)
         peers = {
             "NumPy": partial(np.matmul, x, weight.T, out=expected),
             "torch": partial(torch.mm, as_torch(x), as_torch(weight).T, out=as_torch(expected)),
@@ -31,7 +30,7 @@ def run() -> Iterator[Result]:
         harness.check(work, out, expected, 1e-5)
 
     for dtype in (ml_dtypes.bfloat16, np.float16):
-        x, half = draw((512, _SIZE)).astype(dtype), weight.astype(dtype)
+        x, half = normal((512, _SIZE)).astype(dtype), weight.astype(dtype)
         left, right, work = as_torch(x), as_torch(half), f"{x.dtype} linear, 512x{_SIZE}x{_SIZE}"
         converting = partial(lambda a, b: (a.float() @ b.float().T).to(a.dtype), left, right)
         yield harness.compare(
@@ -44,7 +43,7 @@ def run() -> Iterator[Result]:
 
     squares = []
     for size in _MATMUL_SIZES:
-        (a, b), (out, expected) = draw((2, size, size)), np.empty((2, size, size), np.float32)
+        (a, b), (out, expected) = normal((2, size, size)), np.empty((2, size, size), np.float32)
         peers = {
             "NumPy": partial(np.matmul, a, b, out=expected),
             "torch": partial(torch.mm, as_torch(a), as_torch(b), out=as_torch(expected)),

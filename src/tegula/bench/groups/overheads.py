@@ -42,7 +42,7 @@ def run() -> Iterator[Result]:
     x, weight = np.random.default_rng(0).standard_normal((2, 4, 64), np.float32)
     tensors, functional = (torch.from_numpy(x), torch.from_numpy(weight)), torch.nn.functional
     gain, gain_tensor = weight[0], tensors[1][0]
-    calls = {
+    calls: dict[str, tuple[harness.Run, harness.Run]] = {
         "linear": (lambda: ops.linear(x, weight), lambda: functional.linear(*tensors)),
         "rms_norm": (
             lambda: ops.rms_norm(x, gain),

@@ -108,7 +108,7 @@ def _dequantizing_configs(shape: Shape) -> list[Config]:
 
 
 PLAIN = Family(
-    name="tile",
+    name="tile_plain",
     build=functools.cache(_OnFloats),
     configs=_plain_configs,
     efficiency=lambda shape, platform: 0.85,

@@ -76,7 +76,7 @@ def _list_tiles(tiles: ct.Array, starts: ct.Array, height: ct.Tile) -> None:
         for start in range(ct.load(starts, expert, ()), end, height):
             ct.store(
                 tiles, (count, 0), ct.astile(((expert, start, min(start + height, end)),), dtype=ct.int32)
-            )  # type: ignore[call-overload]
+            )
             count += 1
     for spare in range(count, tiles.shape[0]):
         ct.store(tiles, (spare, 0), ct.zeros((1, 3), ct.int32))

@@ -19,6 +19,8 @@ from tegula.quant import tiles
 from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
 
 INT8_ERROR = 1.5e-2
+_TABLE_SHARE = 0.45
+"""Of a bound, for rounding a table of floats. Independent errors add in squares, so this costs a tenth."""
 _REGISTER_ROWS = 4
 _PREFETCH_BYTES = 2048
 
@@ -32,16 +34,21 @@ class _Term(NamedTuple):
 
 
 @functools.cache
-def _terms(layout: Layout, bits: int) -> tuple[_Term, ...]:
-    """They add up to a code's value: exactly, or as finely as activations of `bits` call for."""
+def _terms(layout: Layout, tolerance: float) -> tuple[_Term, ...]:
+    """They add up to a code's value, within a relative `tolerance`. Smaller entries multiply faster."""
     if layout.table is None:
         return (_Term(None, layout.zero, 1.0),)
-    values = np.array(layout.table)
-    exact = [f for f in (1.0, 0.5) if np.ptp(values / f) < 256 and not (values % f).any()]
-    terms = []
-    for factor in exact[:1] or [float(np.ptp(values)) / 254 ** (term + 1) for term in range(bits // 8)]:
-        whole = np.rint(values / factor)
-        values = values - whole * factor
+    rest = np.array(layout.table)
+    allowed, terms = tolerance * np.linalg.norm(rest), list[_Term]()
+    while np.linalg.norm(rest) > allowed:
+        # A table of small whole numbers is kept as it is; for any other, coarse steps are tried first.
+        is_whole = np.ptp(rest) < 256 and not (rest % 1).any()
+        factors = np.ones(1) if is_whole else np.ptp(rest) / np.arange(8, 254, 1 / 16)
+        wholes = np.rint(rest / factors[:, None])
+        errors = np.linalg.norm(rest - wholes * factors[:, None], axis=1)
+        best = int(np.argmax(errors <= allowed) if errors.min() <= allowed else errors.argmin())
+        whole, factor = wholes[best], float(factors[best])
+        rest = rest - whole * factor
         terms.append(_Term(tuple(int(entry) for entry in whole - whole.min()), -int(whole.min()), factor))
     return tuple(terms)
 
@@ -73,6 +80,7 @@ def _round_rows(codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x:
 class _OnIntegers:
     bits: int
     group: int
+    tolerance: float
     layout: Layout
     tile: tuple[int, int]
     span: int
@@ -109,7 +117,7 @@ class _OnIntegers:
     def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
         (codes, steps, sums), fields, layout, span = rows, Fields(*weight), self.layout, self.span
         panel, height = column + stack_offset(fields.codes, expert), self.tile[0]
-        terms = ct.static_eval(_terms(layout, self.bits))
+        terms = ct.static_eval(_terms(layout, self.tolerance))
         zero = ct.static_eval(sum(term.zero * term.factor for term in terms))
         ahead = ct.cdiv(_PREFETCH_BYTES * 8, span * PANEL * layout.bits)
         total = ct.zeros(self.tile, ct.float32)
@@ -148,24 +156,25 @@ def _configs(shape: Shape) -> list[Config]:
     return [{"tile": (height, PANEL), "span": span} for height, span in sizes]
 
 
-def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> float:
+def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform: Platform) -> float:
     """How many times the float32 rate the dot instructions reach, less what scaling each group costs."""
     layout = shape.weight.layout
-    terms = _terms(layout, bits)
+    terms = _terms(layout, tolerance)
     largest = max(terms[0].table or [(1 << layout.bits) - 1])
     has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(platform.features)
     has_dot = has_vnni or ("dotprod" in platform.features and largest < 128)
-    on_bytes = 2.6 if has_dot or largest < 32 else 1.9 if largest < 64 else 1.4
+    on_bytes = 2.0 if has_dot or largest < 32 else 1.6 if largest < 64 else 1.3 if largest < 128 else 1.15
     scaled_every = min(layout.group, group)
-    return 1.1 * (on_bytes if bits == 8 else 1.45) / len(terms) * scaled_every / (scaled_every + 4)
+    return 1.1 * (on_bytes if bits == 8 else 1.2) / len(terms) * scaled_every / (scaled_every + 4)
 
 
 def _family(name: str, bits: int, group: int, bound: float) -> Family:
+    tolerance = _TABLE_SHARE * bound
     return Family(
         name=name,
-        build=functools.cache(functools.partial(_OnIntegers, bits, group)),
+        build=functools.cache(functools.partial(_OnIntegers, bits, group, tolerance)),
         configs=_configs,
-        efficiency=functools.partial(_efficiency, bits, group),
+        efficiency=functools.partial(_efficiency, bits, group, tolerance),
         precision=Precision(
             max_relative=bound, bit_stable=True, notes=f"activations rounded to int{bits}, {group} at a time"
         ),

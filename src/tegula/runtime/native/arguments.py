@@ -14,6 +14,7 @@ TYPE = _HEAD - 1
 ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEAD, _HEAD + 7)
 DTYPE_IDENTITY, DTYPE_SIZE = _HEAD + 1, _HEAD + 3
 WRITEABLE = 0x400
+IS_TUPLE = 1 << 26
 
 # DLPack's DLTensor.
 TENSOR_WORDS = 6
@@ -237,8 +238,9 @@ def read_value(reading: Word, value: Word, is_exact: Word) -> Word:
     kind = value[TYPE]
     if kind == shared[state.PARTITION_TYPE]:
         return read_partition(reading, value, is_exact)
-    if kind == shared[state.TUPLE_TYPE]:
+    if c.PyType_GetFlags(kind) & IS_TUPLE:
         add_key(reading, TUPLE | c.PyTuple_Size(value) << 8)
+        add_key(reading, kind)
         for place in range(c.PyTuple_Size(value)):
             if not read_value(reading, c.PyTuple_GetItem(value, place), is_exact):
                 return 0
