@@ -96,7 +96,7 @@ RECIPES = {
     "smol360-q4_0.gguf": GGUF,
     "smol135-mlx4": (to_mlx, ["mlx[cpu]", "mlx-lm"]),
     "smol135-nf4": (to_nf4, ["bitsandbytes", "accelerate"]),
-    "smol135-awq": (to_awq, ["auto-round"]),
+    "smol135-awq": (to_awq, ["auto-round", "datasets"]),
 }
 
 
