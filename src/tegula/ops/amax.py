@@ -16,7 +16,7 @@ from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece
 from tegula.runtime.arrays import Spec
 
-_WIDTH, _HEIGHT = 4096, 256
+_WIDTH, _HEIGHT, _TOGETHER = 4096, 256, 4
 # Past this, a row leaves the cache between passes, and is better shared among threads.
 _LONGEST_FUSED_ROW = 1 << 17
 
@@ -59,14 +59,17 @@ def amax_backward(grad: Any, x: Any) -> Problem:
     return Problem({"N": x.size}, {"grad_x": Spec(x.shape, x.dtype)})
 
 
+def _is_tie(value: ct.Tile, peak: ct.Tile) -> ct.Tile:
+    """One or zero, or NaN for a NaN."""
+    return ct.where(value < peak, 0, ct.where(value == peak, 1, value))
+
+
 def _peak_and_ties(row: rows.Row, x: ct.Array) -> tuple[ct.Tile, ct.Tile]:
-    """A NaN in the row makes the ties NaN."""
     peak = row.max(lambda piece: piece.load(x))
 
     def ties(piece: Piece) -> ct.Tile:
         piece.prefetch(x)
-        value = piece.load(x)
-        return ct.where(value < peak, 0, ct.where(value == peak, 1, value))
+        return _is_tie(piece.load(x), peak)
 
     return peak, row.sum(ties)
 
@@ -94,12 +97,16 @@ def _reduce_columns(peaks: ct.Partition, ties: ct.Partition, x: ct.Array, counts
     """Reduces the middle axis by `_HEIGHT`. `counts` says how many ties each element stands for."""
     (outer, part, inner), shape = peaks.index, peaks.tile_shape
     peak, total = ct.full(shape, -math.inf, peaks.dtype), ct.zeros(shape, ties.dtype)
-    for place in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1])):
-        value = ct.load(x, (outer, place, inner), shape).astype(peaks.dtype)
-        count = 1 if counts is None else ct.load(counts, (outer, place, inner), shape)
+    for first in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1]), _TOGETHER):
+        places = [(outer, min(first + step, x.shape[1] - 1), inner) for step in range(_TOGETHER)]
+        values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
+        for value in ct.static_iter(values):
+            peak = ct.where(value > peak, value, peak)
         # Multiplying by zero, unlike choosing zero, keeps a NaN.
-        total = total * (value <= peak) + ct.where(value == value, count, value) * (~(value < peak))
-        peak = ct.where(value > peak, value, peak)
+        total *= peak == before
+        for step in ct.static_iter(range(_TOGETHER)):
+            count = 1 if counts is None else ct.load(counts, places[step], shape)
+            total += _is_tie(values[step], peak) * count * (first + step < x.shape[1])
     peaks.store(peak)
     ties.store(total)
 

@@ -79,15 +79,24 @@ class Powers(NamedTuple):
     out: ct.Array | None
     """Where they wait between the two, if it holds them without rounding."""
 
+    def _computed(self, piece: Piece) -> ct.Tile:
+        drop = piece.load(self.x) - self.peak
+        # Halves pay for each power twice, so they take the cheaper one, which is zero below 1e-38.
+        return (
+            ct.exp2(drop * math.log2(math.e), flush_to_zero=True)
+            if self.x.dtype.bitwidth == 16
+            else ct.exp(drop)
+        )
+
     def first(self, piece: Piece) -> ct.Tile:
         piece.prefetch(self.x)
-        power = ct.exp(piece.load(self.x) - self.peak)
+        power = self._computed(piece)
         if self.out is not None:
             piece.store(self.out, power)
         return power
 
     def again(self, piece: Piece) -> ct.Tile:
-        return ct.exp(piece.load(self.x) - self.peak) if self.out is None else piece.load(self.out)
+        return self._computed(piece) if self.out is None else piece.load(self.out)
 
 
 def powers_of(row: Row, x: ct.Array, out: ct.Array | None) -> Powers:

@@ -21,7 +21,6 @@ class Layer(NamedTuple):
     outputs: int
     taps: int = 1
     stride: int = 1
-    groups: int = 1
 
 
 def resnet50() -> list[Layer]:
@@ -35,11 +34,6 @@ def resnet50() -> list[Layer]:
     return list(dict.fromkeys(layers))
 
 
-def mobilenet_depthwise() -> list[Layer]:
-    shapes = ((112, 32, 1), (112, 96, 2), (56, 144, 1), (14, 384, 1), (7, 960, 1))
-    return [Layer(side, channels, channels, 3, stride, channels) for side, channels, stride in shapes]
-
-
 def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
     """Ours and torch's. Both write to a fresh tensor of torch's, whose page faults can outweigh the work."""
     torch = harness.peer("torch")
@@ -48,10 +42,10 @@ def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
         torch.randn(shape, generator=generator).contiguous(memory_format=memory_format)
         for shape in (
             (_BATCH, layer.inputs, layer.side, layer.side),
-            (layer.outputs, layer.inputs // layer.groups, layer.taps, layer.taps),
+            (layer.outputs, layer.inputs, layer.taps, layer.taps),
         )
     )
-    arguments = x, weight, None, layer.stride, layer.taps // 2, 1, layer.groups
+    arguments = x, weight, None, layer.stride, layer.taps // 2
     theirs = functools.partial(torch.nn.functional.conv2d, *arguments)
     fresh = functools.partial(torch.empty, theirs().shape, memory_format=memory_format)
     return lambda: ops.conv2d(*arguments, out=fresh()), theirs

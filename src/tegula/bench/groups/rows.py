@@ -16,6 +16,7 @@ from tegula.dispatch.running import as_outputs
 _ROWS, _COLUMNS = 2048, 4096
 _HEAD = 128
 _TOKENS, _CLASSES = 512, 32000
+_ROUNDS = 5
 _TOLERANCE = 1e-5
 # Both sides run on torch's threads, so neither needs long for the other's to fall asleep.
 _PAUSE_SECONDS = 0.01
@@ -56,7 +57,7 @@ def _against_copying(work: str, ours: harness.Run, nbytes: int) -> Result:
         "torch's copy": functools.partial(torch.from_numpy(target).copy_, torch.from_numpy(source)),
         "NumPy's copy": functools.partial(np.copyto, target, source),
     }
-    own, *others = harness.in_turns([ours, *copies.values()], pause=_PAUSE_SECONDS)
+    own, *others = harness.in_turns([ours, *copies.values()], _ROUNDS, pause=_PAUSE_SECONDS)
     results = (
         harness.result_of(f"{work} {_ROWS}x{_COLUMNS}", peer, own, theirs, 0.7)
         for peer, theirs in zip(copies, others, strict=True)

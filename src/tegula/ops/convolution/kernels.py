@@ -4,6 +4,7 @@ Every output is one chain of multiply-adds, in the order of taps and then channe
 Weights are `[G, O, C, KH, KW]`, outputs `[N, G * O, H, W]`, and images dense `[N, H, W, G * C]`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ from tegula.ops import activations, loading, views
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.runtime import threads
 
-_DEPTH = 256
+# Heights are multiples of the 6 rows that a register block has.
+_HEIGHTS, _WIDTHS, _DEPTH = (198, 102), (256, 128, 64), 256
+# Copying an element into a tile takes about as long as this many multiply-adds.
+_COPY_COST = 10
 _EXACT_DEPTH = 32
 # Planes smaller than this fill tiles badly one at a time, so the batch's images share them.
 _SMALL_PLANE = 512
@@ -58,6 +62,9 @@ def _taps_first(weight: Array) -> Array:
     return dense
 
 
+_Lines = tuple[tuple[Any, ...], ...]
+
+
 class _Line(NamedTuple):
     """An `Axis`, with the sizes of the input and the output along it."""
 
@@ -68,8 +75,9 @@ class _Line(NamedTuple):
     outputs: Any
 
 
-def _lines(axes: list[Axis], image: Array, out: Array) -> list[_Line]:
-    return [_Line(*axes[place], image.shape[place + 1], out.shape[place + 1]) for place in (0, 1)]
+def _lines(axes: list[Axis], image: Array, out: Array) -> _Lines:
+    """Plain tuples, since only those are launched without Python."""
+    return tuple((*axes[place], image.shape[place + 1], out.shape[place + 1]) for place in (0, 1))
 
 
 @ct.kernel
@@ -78,8 +86,7 @@ def _patches(
     image: ct.IndexedWithInt64[ct.Array],
     weight: ct.Array,
     bias: ct.Array | None,
-    down: _Line,
-    across: _Line,
+    lines: _Lines,
     channels: ct.Tile,
     depth: ct.Constant[int],
     spans_taps: ct.Constant[bool],
@@ -87,6 +94,7 @@ def _patches(
 ) -> None:
     """`out` is `[images, pixels, G, O]`, and `weight` has a run of neighbours in `image` on its last axis."""
     (batch, block, group, panel), (_, rows, _, columns) = out.index, out.tile_shape
+    down, across = _Line(*lines[0]), _Line(*lines[1])
     working, run = activations.working_dtype(out.dtype), weight.shape[4]
     # Pixels past the end repeat the last, which is cheaper than masking them.
     pixel = batch * out.shape[1] + ct.minimum(
@@ -139,13 +147,18 @@ def _even_depth(run: int) -> int:
     return max(1, run) if run <= _EXACT_DEPTH else int(ct.cdiv(ct.cdiv(run, ct.cdiv(run, _DEPTH)), 16) * 16)
 
 
-def _tile(images: int, pixels: int, outputs: int) -> tuple[int, int]:
-    """The largest tile that still leaves each thread several blocks."""
-    columns = min(views.power_of_two(outputs, 8), 256)
-    for tile in ((192, columns), (192, min(columns, 128)), (96, min(columns, 128))):
-        if images * (pixels // tile[0] or 1) * ct.cdiv(outputs, tile[1]) >= 4 * threads.get_num_threads():
-            return tile
-    return 96, min(columns, 64)
+@functools.lru_cache(1024)
+def _tile(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[int, int]:
+    """Large tiles share the copying of patches and weights, and small ones share the work among threads."""
+
+    def time(tile: tuple[int, int]) -> float:
+        down, across = ct.cdiv(pixels, tile[0]), ct.cdiv(outputs, tile[1])
+        copying = _COPY_COST * (down * outputs + across * pixels)
+        waiting = min(pixels, tile[0]) * min(outputs, tile[1]) * (thread_count - 1) / 2
+        return float(images * (pixels * outputs + copying) + waiting)
+
+    widest = views.power_of_two(outputs, 8)
+    return min(((rows, min(columns, widest)) for rows in _HEIGHTS for columns in _WIDTHS), key=time)
 
 
 def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
@@ -158,14 +171,14 @@ def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | Non
     result = out.reshape(len(out), -1, groups, outputs)
     if _is_flat(result, 0):
         result = result.reshape(1, -1, groups, outputs)
-    rows, columns = _tile(len(result) * groups, result.shape[1], outputs)
+    rows, columns = _tile(len(result) * groups, result.shape[1], outputs, threads.get_num_threads())
     depth = _even_depth(filters.shape[4])
     _patches(
         ct.partition(result, (1, rows, 1, columns)),
         image.reshape(-1),
         filters,
         None if bias is None else grouped(bias, 0, groups),
-        *lines,
+        lines,
         image.shape[3],
         depth,
         spans_taps,
@@ -179,12 +192,12 @@ def _depthwise(
     image: ct.Array,
     weight: ct.Array,
     bias: ct.Array | None,
-    down: _Line,
-    across: _Line,
+    lines: _Lines,
     lanes: ct.Constant[int],
 ) -> None:
     """A block makes one line of an image. `weight` is `[KH, KW, C]`, and lanes run along the channels."""
     ct.require((image.shape[3] == out.shape[3]) & (weight.shape[2] == out.shape[3]))
+    down, across = _Line(*lines[0]), _Line(*lines[1])
     number, line, working = ct.bid(0), ct.bid(1), activations.working_dtype(out.dtype)
     top = line * down.stride - down.padding
     for column in range(out.shape[2]):
@@ -211,7 +224,7 @@ def _multiply_depthwise(
         taps = channels_last(weight[None, :, own, 0])[0]
         biases = None if bias is None else bias[own::multiplier]
         ct.launch(
-            None, out.shape[:2], _depthwise, (out[..., own::multiplier], image, taps, biases, *lines, lanes)
+            None, out.shape[:2], _depthwise, (out[..., own::multiplier], image, taps, biases, lines, lanes)
         )
 
 

@@ -1,0 +1,158 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from ops.oracles import KERNELS, VIEWS, assert_close, assert_strides_do_not_matter
+
+import tegula
+from tegula import ops
+from tegula.ops.convolution import kernels
+
+BOTH = pytest.mark.parametrize("op", [ops.conv2d, ops.conv_transpose2d], ids=lambda op: op.name)
+
+
+def channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, -3, -1)), -1, -3)
+
+
+def assert_matches_torch(torch, op, *arrays, kernel="tile", **options):
+    expected = getattr(torch.nn.functional, op.name)(*map(torch.tensor, arrays), **options)
+    assert_close(op(*arrays, kernel=kernel, **options), expected.numpy())
+
+
+@pytest.mark.sampled(10)
+@BOTH
+@pytest.mark.parametrize("seed", range(60))
+def test_random_settings_match_torch(op, seed, rng, need):
+    def pair(low, high):
+        return tuple(rng.integers(low, high + 1, 2).tolist())
+
+    groups, inputs, outputs = (int(rng.choice(sizes)) for sizes in ((1, 1, 3), (1, 1, 3, 37), (1, 2, 19)))
+    options = {"stride": pair(1, 3), "padding": pair(0, 3), "dilation": pair(1, 3), "groups": groups}
+    shape = (groups * outputs, inputs)
+    if op is ops.conv_transpose2d:
+        shape, options["output_padding"] = (groups * inputs, outputs), (options["stride"][0] - 1, 0)
+    x = rng.standard_normal((2, groups * inputs, *pair(10, 26)))
+    arrays = rng.standard_normal((*shape, *pair(1, 4))), rng.standard_normal(groups * outputs)
+    for kernel in ("reference", "tile"):
+        image = channels_last(x) if seed % 2 else x
+        assert_matches_torch(need.module("torch"), op, image, *arrays, kernel=kernel, **options)
+
+
+@KERNELS
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_named_padding_matches_torch_on_an_even_kernel_without_a_batch(kernel, padding, rng, need):
+    x, weight = rng.standard_normal((3, 7, 9)), rng.standard_normal((5, 3, 2, 4))
+    assert_matches_torch(need.module("torch"), ops.conv2d, x, weight, kernel=kernel, padding=padding)
+
+
+@pytest.mark.parametrize("padding", [0, "same"])
+def test_a_single_tap_on_planar_groups_matches_torch(padding, rng, need):
+    arrays = map(rng.standard_normal, ((2, 262, 15, 17), (270, 131, 1, 1), 270))
+    assert_matches_torch(need.module("torch"), ops.conv2d, *arrays, padding=padding, groups=2)
+
+
+def test_each_group_sees_only_its_own_channels():
+    x = np.float32([0, 0, 0, 1]).reshape(1, 4, 1, 1)
+    assert ops.conv2d(x, np.ones((16, 2, 1, 1), np.float32), groups=2).ravel().tolist() == [0] * 8 + [1] * 8
+
+
+def test_halves_accumulate_in_float32():
+    ones = np.ones((1, 64, 4, 4), "bfloat16")
+    assert ops.conv2d(ones, ones).item() == 1024
+
+
+@BOTH
+def test_an_empty_batch_gives_an_empty_result_and_no_channels_give_the_bias(op):
+    weight, bias = np.ones((2, 2, 3, 3)), np.array([4.0, 5.0])
+    assert op(np.ones((0, 2, 3, 3)), weight, padding=1).shape == (0, 2, 3, 3)
+    empty = weight[:, :0] if op is ops.conv2d else weight[:0]
+    y = op(np.ones((1, 0, 3, 3)), empty, bias, padding=1)
+    assert_close(y, np.broadcast_to(bias[:, None, None], (1, 2, 3, 3)))
+
+
+@pytest.mark.sampled(3)
+@BOTH
+@VIEWS
+def test_strides_do_not_change_the_result(op, view, rng, tmp_path):
+    x = rng.standard_normal((3, 3, 5, 5))
+    assert_strides_do_not_matter(lambda x: op(x, x, padding=1), view(x, tmp_path))
+
+
+@BOTH
+def test_the_result_has_the_layout_of_the_input(op):
+    x = np.ones((3, 3, 5, 5))
+    assert op(x, x, padding=1).flags.c_contiguous
+    assert op(channels_last(x), x, padding=1).transpose(0, 2, 3, 1).flags.c_contiguous
+
+
+@BOTH
+def test_a_captured_call_sees_new_images_and_weights(op, rng):
+    x, weight = rng.standard_normal((2, 3, 3, 5, 5))
+    with tegula.capture() as graph:
+        y = op(x, weight, stride=2, padding=1)
+    x += 1
+    weight += 1
+    graph.replay()
+    assert_close(y, op(x, weight, stride=2, padding=1, kernel="reference"))
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_the_interpreter_finds_every_unchecked_access_inside_its_array(groups, rng, monkeypatch):
+    monkeypatch.setenv("TEGULA_BACKEND", "interpreter")
+    arguments = (
+        rng.standard_normal((2, 3, 5, 6)),
+        rng.standard_normal((3, 3 // groups, 3, 3)),
+        None,
+        2,
+        4,
+        1,
+        groups,
+    )
+    assert_close(ops.conv2d(*arguments), ops.conv2d(*arguments, kernel="reference"))
+
+
+def test_no_buffer_holds_all_patches():
+    x, weight = np.ones((1, 16, 64, 64), np.float32), np.ones((16, 16, 7, 7), np.float32)
+    out = ops.conv2d(x, weight, padding=3)
+    tracemalloc.start()
+    ops.conv2d(x, weight, padding=3, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * x.nbytes
+
+
+def test_a_sweep_of_image_sizes_compiles_little():
+    weight, before = np.ones((16, 16, 3, 3), np.float32), tegula.cache.stats().compiles
+    for side in range(3, 64):
+        ops.conv2d(channels_last(np.ones((1 + side % 3, 16, side, side), np.float32)), weight)
+    assert tegula.cache.stats().compiles - before <= 8
+
+
+def test_a_depthwise_convolution_multiplies_vectors():
+    ops.conv2d(
+        channels_last(np.ones((1, 40, 5, 5), np.float32)), np.ones((40, 1, 3, 3), np.float32), groups=40
+    )
+    assembly = kernels._depthwise.specializations()[-1].assembly()
+    assert any(name in assembly for name in ("vfmadd231ps", "vfmadd213ps", "mulps", "fmla"))
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        (ops.conv2d, {"x": np.ones((5, 5))}, r"`x` must be \[N, C, H, W\] .* got \(5, 5\)"),
+        (ops.conv2d, {"groups": 2}, r"`x` must have 8 channels .* got the shape \(1, 4, 5, 5\)"),
+        (ops.conv2d, {"groups": 3}, "`groups` must .* divide `weight`'s 4 rows, got 3"),
+        (ops.conv2d, {"stride": (1, 0)}, r"`stride` must be one or two integers from 1 .* got \(1, 0\)"),
+        (ops.conv2d, {"padding": "same", "stride": 2}, "`stride` must be 1 when `padding` is 'same', got 2"),
+        (ops.conv2d, {"dilation": 3}, ".* at least 1 by 1, but give -1 by -1"),
+        (ops.conv2d, {"weight": np.ones((4, 4, 3, 3), "f")}, "`weight` must be float64, got float32"),
+        (ops.conv_transpose2d, {"bias": np.ones(3)}, r"`bias` must have the shape \(4,\), got \(3,\)"),
+        (ops.conv_transpose2d, {"output_padding": 1}, "`output_padding` must be below .* got 1"),
+        (ops.conv_transpose2d, {"padding": "same"}, "`padding` must be one or two integers .* got 'same'"),
+    ],
+)
+def test_bad_arguments_are_named(op, changes, message):
+    with pytest.raises(ValueError, match=f"{op.name}: {message}"):
+        op(**{"x": np.ones((1, 4, 5, 5)), "weight": np.ones((4, 4, 3, 3))} | changes)
