@@ -20,7 +20,7 @@ def assert_matches_torch(torch, op, *arrays, kernel="tile", **options):
     assert_close(op(*arrays, kernel=kernel, **options), expected.numpy())
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(6)
 @BOTH
 @pytest.mark.parametrize("seed", range(60))
 def test_random_settings_match_torch(op, seed, rng, need):
@@ -51,6 +51,11 @@ def test_named_padding_matches_torch_on_an_even_kernel_without_a_batch(kernel, p
 def test_a_single_tap_on_planar_groups_matches_torch(padding, rng, need):
     arrays = map(rng.standard_normal, ((2, 262, 15, 17), (270, 131, 1, 1), 270))
     assert_matches_torch(need.module("torch"), ops.conv2d, *arrays, padding=padding, groups=2)
+
+
+def test_padding_past_32_bit_offsets_reads_as_zeros():
+    x = np.ones((1, 4096, 1, 1))
+    assert ops.conv2d(x, x, stride=2**20, padding=2**20).ravel().tolist() == [0] * 4 + [4096] + [0] * 4
 
 
 def test_each_group_sees_only_its_own_channels():

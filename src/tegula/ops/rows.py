@@ -8,7 +8,7 @@ from tegula.compiler.semantics import Array
 from tegula.ops import activations, views
 from tegula.runtime.arrays import Spec
 
-_LONGEST_STEP = 32
+_VECTOR_BITS, _VECTORS = 256, 4
 
 
 def sizes(x: Spec) -> dict[str, int]:
@@ -59,17 +59,25 @@ class Row(NamedTuple):
     working: ct.DType
 
     @property
-    def step(self) -> int:
-        return _LONGEST_STEP * 32 // self.working.bitwidth
+    def _lanes(self) -> int:
+        return _VECTOR_BITS // self.working.bitwidth
 
-    def _piece(self, turn: Any, is_whole: bool) -> Piece:
-        return Piece(self.number, turn, self.step, self.working, is_whole)
+    @property
+    def _body_turns(self) -> ct.Tile:
+        return self.length // (_VECTORS * self._lanes)
+
+    def _body(self, turn: Any) -> Piece:
+        return Piece(self.number, turn, _VECTORS * self._lanes, self.working, True)
+
+    def _tail(self, turn: Any) -> Piece:
+        """What is left goes a vector at a time, since masked accesses are slow."""
+        return Piece(self.number, turn, self._lanes, self.working, False)
 
     def each(self, visit: Callable[[Piece], None]) -> None:
-        for turn in range(self.length // self.step):
-            visit(self._piece(turn, True))
-        if self.length % self.step != 0:
-            visit(self._piece(self.length // self.step, False))
+        for turn in range(self._body_turns):
+            visit(self._body(turn))
+        for turn in range(self._body_turns * _VECTORS, ct.cdiv(self.length, self._lanes)):
+            visit(self._tail(turn))
 
     def _fold(
         self,
@@ -78,17 +86,17 @@ class Row(NamedTuple):
         combine: Callable[[ct.Tile, ct.Tile], ct.Tile],
         identity: float,
     ) -> list[ct.Tile]:
-        lanes = [ct.full(self.step, identity, self.working) for _ in range(count)]
-        for turn in range(self.length // self.step):
-            found = terms(self._piece(turn, True))
-            lanes = [combine(lanes[place], found[place]) for place in range(count)]
-        if self.length % self.step != 0:
-            last = self._piece(self.length // self.step, False)
-            found, exists = terms(last), last.columns < self.length
-            lanes = [
-                combine(lanes[place], ct.where(exists, found[place], identity)) for place in range(count)
-            ]
-        return lanes
+        """Folds the first `count` terms, each into one vector."""
+        wide = [ct.full(_VECTORS * self._lanes, identity, self.working) for _ in range(count)]
+        for turn in range(self._body_turns):
+            many = terms(self._body(turn))
+            wide = [combine(wide[place], many[place]) for place in range(count)]
+        totals = [ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in wide]
+        for turn in range(self._body_turns * _VECTORS, ct.cdiv(self.length, self._lanes)):
+            found, exists = terms(self._tail(turn)), self._tail(turn).columns < self.length
+            found = tuple([ct.where(exists, term, identity) for term in found])
+            totals = [combine(totals[place], found[place]) for place in range(count)]
+        return totals
 
     def sums(self, count: int, terms: Callable[[Piece], tuple[ct.Tile, ...]]) -> list[ct.Tile]:
         """Several sums in one pass."""

@@ -19,7 +19,9 @@ from tegula.runtime import threads
 _HEIGHTS, _WIDTHS, _DEPTH = (198, 102), (256, 128, 64), 256
 # Copying an element into a tile takes about as long as this many multiply-adds.
 _COPY_COST = 10
-_EXACT_DEPTH = 32
+_EXACT_DEPTH, _FEW_CHANNELS = 32, 64
+# Up to this width, a place in a line of few channels fits 32 bits.
+_WIDEST_SPANNED = 1 << 24
 # Planes smaller than this fill tiles badly one at a time, so the batch's images share them.
 _SMALL_PLANE = 512
 _LARGEST_DEPTHWISE_MULTIPLIER = 4
@@ -103,21 +105,24 @@ def _patches(
     line = _quotient(pixel, across.outputs)
     number = _quotient(line, down.outputs)
     top = (line - number * down.outputs) * down.stride - down.padding
-    left = ((pixel - line * across.outputs) * across.stride - across.padding) * channels + group * run
-    width = across.inputs * channels
-    corner = (number * down.inputs + top).astype(ct.int64) * width + left
+    left = (pixel - line * across.outputs) * across.stride - across.padding
+    corner = (number.astype(ct.int64) * down.inputs + top) * across.inputs + left
+    corner = corner * channels + group * run
     total = _biases(bias, group, panel, (rows, columns), working)
     for i in range(weight.shape[2]):
         for j in range(weight.shape[3]):
-            below, beside = i * down.dilation, j * across.dilation * channels
+            below, beside = i * down.dilation, j * across.dilation
             inside = _within(top + below, down.inputs)
             if not spans_taps:
-                inside &= _within(left + beside, width)
-            starts = loading.kept(corner + (below.astype(ct.int64) * width + beside))[:, None]
+                inside &= _within(left + beside, across.inputs)
+            starts = loading.kept(corner + (below.astype(ct.int64) * across.inputs + beside) * channels)[
+                :, None
+            ]
             inside = loading.kept(inside)[:, None]
             for turn in range(ct.cdiv(run, depth)):
-                along = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :]
-                mask = inside & _within(left[:, None] + along, width) if spans_taps else inside
+                along, mask = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :], inside
+                if spans_taps:
+                    mask &= _within((left * channels)[:, None] + along, across.inputs * channels)
                 mask = mask & (along < run) if is_ragged else mask
                 patch = ct.gather(image, starts + along, mask=mask, check_bounds=False)
                 filters = loading.matrix(weight, (group, panel, i, j, turn), (columns, depth), (1, 4))
@@ -144,7 +149,7 @@ def _biases(
 
 def _even_depth(run: int) -> int:
     """Cuts a run into equal parts, in few enough ways to bound the compiles."""
-    return max(1, run) if run <= _EXACT_DEPTH else int(ct.cdiv(ct.cdiv(run, ct.cdiv(run, _DEPTH)), 16) * 16)
+    return max(1, run) if run <= _EXACT_DEPTH else int(ct.cdiv(ct.cdiv(run, ct.cdiv(run, _DEPTH)), 8) * 8)
 
 
 @functools.lru_cache(1024)
@@ -165,7 +170,9 @@ def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | Non
     groups, outputs, channels = weight.shape[:3]
     lines = _lines(axes, image, out)
     filters = _taps_first(weight)
-    spans_taps = groups == axes[1].dilation == 1 and channels < _EXACT_DEPTH and weight.shape[4] > 1
+    # A few channels make a short product, so the taps of a line, which are neighbours in memory, join it.
+    spans_taps = groups == axes[1].dilation == 1 and channels < _FEW_CHANNELS and weight.shape[4] > 1
+    spans_taps &= image.shape[2] < _WIDEST_SPANNED
     if spans_taps:
         filters = filters.reshape(*filters.shape[:3], 1, weight.shape[4] * channels)
     result = out.reshape(len(out), -1, groups, outputs)
