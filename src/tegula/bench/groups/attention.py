@@ -8,6 +8,8 @@ import numpy as np
 from tegula import ops
 from tegula.bench import harness
 from tegula.bench.harness import Result
+from tegula.dispatch.running import allocator
+from tegula.runtime.arrays import Spec
 
 _TOLERANCE = 1e-5
 _HEADS, _SHARED, _KEYS, _SIZE, _PAGE = 32, 8, 4096, 128, 16
@@ -47,11 +49,13 @@ def _decode(torch: Any) -> Iterator[Result]:
     sdpa, rng = torch.nn.functional.scaled_dot_product_attention, np.random.default_rng(0)
     work = f"decoding {_HEADS} heads over {_SHARED}, {_KEYS} keys of size {_SIZE}"
     layers = harness.OUT_OF_CACHE_BYTES // (2 * _SHARED * _KEYS * _SIZE * 4)
-    caches = rng.standard_normal((layers, 2, 1, _SHARED, _KEYS, _SIZE), np.float32)
+    # On cache lines, as torch would put them. Both sides read this very memory.
+    caches = allocator(Spec((layers, 2, 1, _SHARED, _KEYS, _SIZE), np.float32))()
+    rng.standard_normal(dtype=np.float32, out=caches)
     q = rng.standard_normal((1, _HEADS, 1, _SIZE), np.float32)
 
     table, lengths = rng.permutation(_KEYS // _PAGE)[None].astype(np.int32), np.array([_KEYS])
-    pages = np.empty((layers, 2, _KEYS // _PAGE, _PAGE, _SHARED, _SIZE), np.float32)
+    pages = allocator(Spec((layers, 2, _KEYS // _PAGE, _PAGE, _SHARED, _SIZE), np.float32))()
     pages[:, :, table[0]] = caches[:, :, 0].swapaxes(2, 3).reshape(pages.shape)
 
     query, tensors = torch.from_numpy(q), [tuple(layer) for layer in torch.from_numpy(caches)]

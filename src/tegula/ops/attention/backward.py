@@ -176,7 +176,7 @@ def _add_shares(out: ct.Partition, shares: ct.Array) -> None:
 
 
 def _configs(call: Call) -> list[dict[str, int]]:
-    return [{"queries": 64, "keys": 48}, {"queries": 32, "keys": 96}]
+    return [{"queries": 64, "keys": 64}, {"queries": 32, "keys": 96}]
 
 
 @tile_kernel.register(

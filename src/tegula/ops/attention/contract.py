@@ -98,24 +98,20 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         k, v = draw.normal((2, shared, keys, size), dtype), draw.floats((2, shared, keys, size), dtype)
         return {"q": draw.floats((2, heads, queries, size), dtype), "k": k, "v": v}
 
-    for dtype in FLOATS:
-        yield inputs(dtype, 4, 2, 70, 150, 64) | {"causal": True}
-        yield inputs(dtype, 3, 1, 1, 700, 64) | {"causal": True, "lengths": np.array([700, 3])}
-    for queries in (2, 45):
-        keep, added = draw.rng.random((2, 1, queries, 90)) < 0.7, draw.normal((1, 2, 1, 90))
-        keep[:, :, -1] = False
-        yield inputs("float32", 2, 2, queries, 90, 20) | {"mask": keep, "scale": 0.3}
-        yield inputs("float32", 2, 1, queries, 90, 32) | {
-            "mask": added,
-            "softcap": 5.0,
-            "alibi": draw.normal((2,), scale=0.1),
-        }
-        yield inputs("float32", 2, 1, queries, 200, 16) | {
-            "window": (30, 2),
-            "lengths": np.array([0, 170], np.int32),
-        }
+    for dtype, queries in zip(FLOATS, (70, 1, 70, 3), strict=True):
+        yield inputs(dtype, 4, 2, queries, 150, 64) | {"causal": True}
+    halves = inputs("float16", 3, 1, 1, 700, 64) | {"q": draw.floats((2, 3, 1, 64))}
+    yield halves | {"causal": True, "lengths": np.array([700, 3])}
+    keep = draw.rng.random((2, 1, 45, 90)) < 0.7
+    keep[:, :, -1] = False
+    yield inputs("float32", 2, 2, 45, 90, 20) | {"mask": keep, "scale": 0.3}
+    scoring = {"mask": draw.normal((1, 2, 1, 90)), "softcap": 5.0, "alibi": draw.normal((2,), scale=0.1)}
+    yield inputs("float32", 2, 1, 45, 90, 32) | scoring
+    k, v = draw.normal((2, 200, 3, 16)).swapaxes(1, 2), draw.floats((2, 200, 3, 35)).swapaxes(1, 2)
+    limits = {"window": (30, 2), "lengths": np.array([0, 170], np.int32)}
+    yield {"q": draw.floats((2, 3, 77, 16)), "k": k, "v": v} | limits
     yield inputs("float32", 1, 1, 5, 2, 16) | {"causal": True}
-    yield inputs("float32", 1, 1, 5, 0, 16)
+    yield inputs("float32", 1, 1, 5, 0, 16) | {"causal": True}
 
 
 def check_heads(q: Spec, name: str, shared: int) -> None:

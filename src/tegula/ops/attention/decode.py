@@ -6,57 +6,94 @@ each with a prefetch of a later one, so that the arithmetic and the reading over
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call
-from tegula.ops import activations, loading, tile_kernel
+from tegula.ops import activations, loading, tile_kernel, views
 from tegula.ops.attention import paged, softmax
-from tegula.ops.attention.keys import keys_and_values, piece_for
+from tegula.ops.attention.keys import Rows, keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
 from tegula.runtime import threads
 
-_KEYS_WORTH_SPLITTING = 256
-_MAX_PARTS = 32
+_KEYS_WORTH_SPLITTING, _BLOCKS_A_THREAD = 256, 4
+_MAX_PARTS, _MAX_HEADS, _KEYS_A_TURN = 32, 8, 64
+# A core tracks only some twenty cache misses at once, so prefetches come in short bursts between products.
+_BURST_BYTES, _NARROWEST_STRIP = 512, 16
+
+
+class _Shape(NamedTuple):
+    heads: int
+    """The key heads of a block."""
+    group: int
+    count: int
+    """The keys in one turn of the softmax."""
+    ways: int
+    """The bursts in which a head's piece is read."""
+    piece: int
+    size: int
+    value_size: int
+
+
+def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
+    heads, group, count, ways, piece, size, _ = shape
+    scores, zeros = ct.zeros((heads * group, count), rows.dtype), ct.zeros((group, piece // ways), rows.dtype)
+    for place in range(keys.pieces_in(turn, count)):
+        now, soon = keys.piece_and_next(turn * (count // piece) + place)
+        for share in range(heads * ways):
+            soon.prefetch_share(share, heads, ways)
+            head, way = divmod(share, ways)
+            if now.has_rows(way, ways):
+                columns = now.load(head, (way, 0), (ways, 1)).astype(rows.dtype).transpose()
+                products = ct.mma(ct.extract(rows, (head, 0), (group, size)), columns, zeros)
+            else:
+                products = zeros
+            scores = ct.insert(scores, (head, place * ways + way), products)
+    return scores
+
+
+def _add_values(weighted: ct.Tile, weights: ct.Tile, values: Rows, turn: Any, shape: _Shape) -> ct.Tile:
+    heads, group, count, ways, piece, _, size = shape
+    for place in range(values.pieces_in(turn, count)):
+        now, soon = values.piece_and_next(turn * (count // piece) + place)
+        for share in range(heads * ways):
+            soon.prefetch_share(share, heads, ways)
+            head, way = divmod(share, ways)
+            own = ct.extract(weights, (head, place), (group, piece))
+            strip = now.load(head, (0, way), (1, ways)).astype(weights.dtype)
+            before = ct.extract(weighted, (head, way), (group, size // ways))
+            weighted = ct.insert(weighted, (head, way), ct.mma(own, strip, before))
+    return weighted
 
 
 def _partial(
-    options: Options, q: ct.Array, k: ct.Array, v: ct.Array, index: Any, shape: Any, part: Any, parts: Any
+    options: Options, q: ct.Array, k: ct.Array, v: ct.Array, index: Any, shape: _Shape, part: Any, parts: Any
 ) -> tuple[ct.Tile, ct.Tile, ct.Tile]:
     """The weighted values, peak score and total weight over one share of the keys."""
-    (batch, shared, query), (group, count, piece, size, value_size) = index, shape
-    ct.require(q.shape[1] % group == 0)
-    working, pieces = activations.working_dtype(q.dtype), count // piece
-    keys, values = keys_and_values(options, q, k, v, batch, shared, shape[2:])
+    (batch, block, query), height, count = index, shape.heads * shape.group, shape.count
+    ct.require(q.shape[1] % height == 0)
+    working = activations.working_dtype(q.dtype)
+    keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[4:])
     position = query + keys.length - q.shape[2]
-    slopes = None if options.alibi is None else ct.load(options.alibi, shared, group)[:, None]
-    rows = loading.matrix(q, (batch, shared, query, 0), (group, size), (1, 3))
+    slopes = None if options.alibi is None else ct.load(options.alibi, block, height)[:, None]
+    rows = loading.matrix(q, (batch, block, query, 0), (height, shape.size), (1, 3))
     rows = loading.kept(rows.astype(working) * (options.scale * LOG2_E).astype(working))
 
-    peak, total = ct.full((group, 1), -math.inf, working), ct.zeros((group, 1), working)
-    weighted = ct.zeros((group, value_size), working)
+    peak, total = ct.full((height, 1), -math.inf, working), ct.zeros((height, 1), working)
+    weighted = ct.zeros((height, shape.value_size), working)
     start, stop = softmax.visible_tiles(options, position, position, keys.length, count)
     share = ct.cdiv(max(stop - start, 0), parts)
     for turn in range(start + part * share, min(stop, start + (part + 1) * share)):
-        scores = ct.zeros((group, count), working)
-        for place in range(keys.pieces_in(turn, count)):
-            values.prefetch_piece(turn * pieces + place)
-            columns = keys.load_piece(turn * pieces + place).astype(working).transpose()
-            scores = ct.insert(scores, (0, place), ct.mma(rows, columns, ct.zeros((group, piece), working)))
-        mask = options.mask
+        scores, mask = _scores(rows, keys, turn, shape), options.mask
         if mask is not None:
-            mask = loading.matrix(mask, (batch, shared, query, turn), (group, count), (1, 3))
+            mask = loading.matrix(mask, (batch, block, query, turn), (height, count), (1, 3))
         places = turn * count + ct.arange(count, dtype=ct.int32)[None, :]
         scores = softmax.adjusted(options, scores, places, position, keys.length, slopes, mask)
         weights, decay, peak, total = softmax.weigh(scores, peak, total, 1)
-        weighted *= decay
-        for place in range(keys.pieces_in(turn, count)):
-            keys.prefetch_piece((turn + 1) * pieces + place)
-            own = ct.extract(weights, (0, place), (group, piece))
-            weighted = ct.mma(own, values.load_piece(turn * pieces + place).astype(working), weighted)
+        weighted = _add_values(weighted * decay, loading.kept(weights), values, turn, shape)
     return weighted, peak, total
 
 
@@ -69,7 +106,7 @@ def _whole(
     settings: ct.ScalarFloat64[Any],
     shape: ct.Constant[Any],
 ) -> None:
-    weighted, _, total = _partial(Options(*settings), q, k, v, out.index[:3], shape, 0, 1)
+    weighted, _, total = _partial(Options(*settings), q, k, v, out.index[:3], _Shape(*shape), 0, 1)
     out.store(softmax.normalized(weighted, total).astype(out.dtype).reshape(out.tile_shape))
 
 
@@ -84,7 +121,7 @@ def _split(
     shape: ct.Constant[Any],
 ) -> None:
     weighted, peak, total = _partial(
-        Options(*settings), q, k, v, sums.index[:3], shape, sums.index[3], sums.shape[3]
+        Options(*settings), q, k, v, sums.index[:3], _Shape(*shape), sums.index[3], sums.shape[3]
     )
     sums.store(weighted.reshape(sums.tile_shape))
     weights.store(ct.cat((peak, total), 1).reshape(weights.tile_shape))
@@ -106,12 +143,25 @@ def _join(out: ct.Partition, sums: ct.Array, weights: ct.Array) -> None:
 
 
 def _configs(call: Call) -> list[dict[str, Any]]:
-    """Enough parts that every thread gets the same number of blocks."""
-    blocks, count = call.sizes["B"] * call.sizes["Hkv"] * call.sizes["Sq"], threads.get_num_threads()
+    sizes, count = call.sizes, threads.get_num_threads()
+    k = call.arguments.get("k") or call.arguments["k_cache"]
+    head_stride, key_stride = k.strides[1:3] if "k" in call.arguments else k.strides[2:0:-1]
+    # Where the heads of a key lie side by side, a block takes them all, so as to read without gaps.
+    most = _MAX_HEADS if abs(head_stride) < abs(key_stride) else 1
+    heads = max(each for each in range(1, most + 1) if sizes["Hkv"] % each == 0)
+    # Enough parts that every thread gets the same number of blocks, and can take over some of a slow one's.
+    blocks = sizes["B"] * sizes["Hkv"] // heads * sizes["Sq"]
     even = 1 if blocks >= 8 * count else count // math.gcd(blocks, count)
-    parts = max(1, min(even, call.sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
+    even *= _BLOCKS_A_THREAD if count > 1 and blocks <= count else 1
+    parts = max(1, min(even, sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
+    parts -= parts % count if parts > count else 0
+    row_bytes = sizes["D"] * k.itemsize
+    piece = 16 if row_bytes <= 256 else 8
+    ways = views.power_of_two(max(1, piece * row_bytes // _BURST_BYTES))
     return [
-        {"parts": each, "keys": 64, "piece": piece} for each in dict.fromkeys((parts, 1)) for piece in (8, 16)
+        {"parts": each, "heads": heads, "piece": piece, "ways": cuts}
+        for each in dict.fromkeys((parts, 1))
+        for cuts in dict.fromkeys((ways, 1))
     ]
 
 
@@ -123,15 +173,20 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     precision=tile_kernel.float32_rounding(invariant=False, bound=2e-5),
 )
 def _run(
-    q: Array, k: Array, v: Array, *, out: Array, parts: int, keys: int, piece: int, **options: Any
+    q: Array, k: Array, v: Array, *, out: Array, parts: int, heads: int, piece: int, ways: int, **options: Any
 ) -> None:
-    group, size = q.shape[1] // k.shape[1], out.shape[3]
-    shape = group, keys, piece_for(k, options.get("table"), piece), q.shape[3], size
+    group, size, piece = q.shape[1] // k.shape[1], out.shape[3], piece_for(k, options.get("table"), piece)
+    ways = math.gcd(ways, piece, size, max(1, size // _NARROWEST_STRIP))
+    shape = heads, group, _KEYS_A_TURN, ways, piece, q.shape[3], size
     inputs = q, k, v, softmax.options_for(q, k, **options), shape
     if parts == 1:
-        _whole(ct.partition(out, (1, group, 1, size)), *inputs)
+        _whole(ct.partition(out, (1, heads * group, 1, size)), *inputs)
         return
     working = np.float64 if q.dtype == np.float64 else np.float32
     sums, weights = (np.empty((*q.shape[:3], parts, width), working) for width in (size, 2))
-    _split(ct.partition(sums, (1, group, 1, 1, size)), ct.partition(weights, (1, group, 1, 1, 2)), *inputs)
+    _split(
+        ct.partition(sums, (1, heads * group, 1, 1, size)),
+        ct.partition(weights, (1, heads * group, 1, 1, 2)),
+        *inputs,
+    )
     _join(ct.partition(out, (1, 1, 1, size)), sums, weights)

@@ -9,6 +9,33 @@ from tegula.ops import loading
 from tegula.ops.attention.softmax import Options
 
 
+class Piece(NamedTuple):
+    """Some rows of one page, for the heads from `head` on."""
+
+    array: ct.Array
+    page: ct.Tile
+    head: ct.Tile
+    number: Any
+    rows: int
+    size: int
+
+    def load(self, step: Any = 0, index: tuple[Any, Any] = (0, 0), ways: tuple[int, int] = (1, 1)) -> ct.Tile:
+        """The piece is cut in so many `ways` down and across. It gives the part at `index`."""
+        place = self.page, self.head + step, self.number * ways[0] + index[0], index[1]
+        return loading.matrix(self.array, place, (self.rows // ways[0], self.size // ways[1]), (2, 3))
+
+    def has_rows(self, way: Any, ways: int) -> Any:
+        return (self.number * ways + way) * (self.rows // ways) < self.array.shape[2]
+
+    def prefetch_share(self, share: Any, heads: int, ways: int) -> None:
+        """One of `heads * ways` shares, which follow each other in memory."""
+        count = self.rows // ways
+        for offset in range(count):
+            row, head = divmod(share * count + offset, heads)
+            index = self.page, self.head + head, self.number * self.rows + row, 0
+            ct.prefetch(self.array, index, (1, 1, 1, self.size))
+
+
 class Rows(NamedTuple):
     """Read in pieces of `piece` rows, none of which crosses a page. Rows past `length` are zeros."""
 
@@ -21,23 +48,20 @@ class Rows(NamedTuple):
     piece: int
     size: int
 
-    def load_piece(self, number: Any) -> ct.Tile:
+    def piece_at(self, number: Any) -> Piece:
         if self.table is None:
-            valid, index = self.array.slice(2, 0, self.length), (self.batch, self.head, number, 0)
-        else:
-            pieces = self.array.shape[2] // self.piece
-            page, start = number // pieces, number // pieces * self.array.shape[2]
-            valid = self.array.slice(2, 0, min(self.array.shape[2], self.length - start))
-            index = (ct.load(self.table, (self.batch, page), ()), self.head, number - page * pieces, 0)
-        return loading.matrix(valid, index, (self.piece, self.size), (2, 3))
+            return Piece(
+                self.array.slice(2, 0, self.length), self.batch, self.head, number, self.piece, self.size
+            )
+        page_size = self.array.shape[2]
+        page, place = divmod(number, page_size // self.piece)
+        valid = self.array.slice(2, 0, min(page_size, self.length - page * page_size))
+        return Piece(
+            valid, ct.load(self.table, (self.batch, page), ()), self.head, place, self.piece, self.size
+        )
 
-    def prefetch_piece(self, number: Any) -> None:
-        if number * self.piece < self.length:
-            first = self.batch
-            if self.table is not None:
-                page, number = divmod(number, self.array.shape[2] // self.piece)
-                first = ct.load(self.table, (self.batch, page), ())
-            ct.prefetch(self.array, (first, self.head, number, 0), (1, 1, self.piece, self.size))
+    def piece_and_next(self, number: Any) -> tuple[Piece, Piece]:
+        return self.piece_at(number), self.piece_at(min(number + 1, (self.length - 1) // self.piece))
 
     def pieces_in(self, turn: Any, count: int) -> Any:
         """How many pieces of a tile of `count` rows hold a valid one."""
@@ -45,10 +69,10 @@ class Rows(NamedTuple):
 
     def load(self, turn: Any, count: int, dtype: ct.DType) -> ct.Tile:
         if count == self.piece:
-            return self.load_piece(turn).astype(dtype)
+            return self.piece_at(turn).load().astype(dtype)
         tile = ct.zeros((count, self.size), dtype)
         for place in range(self.pieces_in(turn, count)):
-            piece = self.load_piece(turn * (count // self.piece) + place)
+            piece = self.piece_at(turn * (count // self.piece) + place).load()
             tile = ct.insert(tile, (place, 0), piece.astype(dtype))
         return tile
 

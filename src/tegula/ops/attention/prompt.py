@@ -85,9 +85,9 @@ def _attend(
     efficiency=lambda call, platform: 0.75 * min(1, max(1, call.sizes["Sq"]) / 32),
     regimes=["prompt"],
     configs=lambda call: [
+        {"queries": 64, "keys": 64},
+        {"queries": 48, "keys": 48},
         {"queries": 32, "keys": 96},
-        {"queries": 64, "keys": 96},
-        {"queries": 16, "keys": 96},
     ],
     precision=tile_kernel.float32_rounding(invariant=True, bound=2e-5),
 )

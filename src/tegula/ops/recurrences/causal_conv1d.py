@@ -15,6 +15,7 @@ from tegula.ops.recurrences import states
 
 # The taps are unrolled.
 _WIDTHS = range(1, 33)
+_CHANNELS, _STEPS = 8, 512
 
 
 def _reference(
@@ -90,8 +91,8 @@ def _convolve(
     old: ct.Array | None,
     settings: ct.Constant[Any],
 ) -> None:
-    (channels, steps, width, activation, working), batch, block = settings, ct.bid(0), ct.bid(1)
-    length, reach = x.shape[2], width - 1
+    (width, activation, working), batch, block = settings, ct.bid(0), ct.bid(1)
+    length, reach, channels, steps = x.shape[2], width - 1, _CHANNELS, _STEPS
 
     def column_of(array: ct.Array, *index: Any) -> ct.Tile:
         return loading.matrix(array, index, (channels, 1), (array.ndim - 2, array.ndim - 1)).astype(working)
@@ -121,12 +122,7 @@ def _convolve(
         new.store(ct.cat([history(length + place) for place in range(reach)], 1).astype(new.dtype))
 
 
-def _configs(call: Call) -> list[dict[str, Any]]:
-    is_along_time = call.arguments["x"].strides[2] == 1 and call.regime == "sequence"
-    return [{"tile": (8, 512) if is_along_time else (64, 32)}]
-
-
-@states.register(causal_conv1d, efficiency=0.6, traits={"W": _WIDTHS}, configs=_configs)
+@states.register(causal_conv1d, efficiency=0.6, traits={"W": _WIDTHS})
 def _run(
     x: Array,
     weight: Array,
@@ -136,9 +132,8 @@ def _run(
     state: Array | None,
     out: tuple[Array, Array],
     working: ct.DType,
-    tile: tuple[int, int],
 ) -> None:
     (y, new), width = out, weight.shape[1]
-    tiled = ct.partition(new, (1, tile[0], width - 1)) if width > 1 else None
-    arguments = y, tiled, x, weight, bias, state if width > 1 else None, (*tile, width, activation, working)
-    ct.launch(None, (len(x), -(-x.shape[1] // tile[0])), _convolve, arguments)
+    tiled = ct.partition(new, (1, _CHANNELS, width - 1)) if width > 1 else None
+    arguments = y, tiled, x, weight, bias, state if width > 1 else None, (width, activation, working)
+    ct.launch(None, (len(x), -(-x.shape[1] // _CHANNELS)), _convolve, arguments)

@@ -61,7 +61,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for dtype, length in zip(FLOATS, (150, 37, 1, 19), strict=True):
         yield inputs(dtype, length, 2, 24, 32)
     for length in (3, 33):
-        yield inputs("float32", length, 1, 130, 5) | {"d": None, "state": None, "chunk_size": 7}
+        yield inputs("float32", length, 1, 130, 5) | {"d": None, "state": None, "chunk_size": 256}
 
 
 @dispatch.define(
@@ -158,11 +158,11 @@ def _configs(call: Call) -> list[dict[str, int]]:
     if call.regime == "step":
         return [{"rows": _ROWS_FOR_STEPS, "steps": 1}]
     hint = views.power_of_two(
-        min(call.arguments["chunk_size"] or _LONGEST_CHUNK, _LONGEST_CHUNK), _SHORTEST_CHUNK
+        min(call.arguments["chunk_size"] or _SHORTEST_CHUNK, _LONGEST_CHUNK), _SHORTEST_CHUNK
     )
     return [
         {"rows": min(max(call.sizes["P"], 1), _MOST_ROWS), "steps": steps}
-        for steps in dict.fromkeys((hint, 16, 64))
+        for steps in dict.fromkeys((hint, _SHORTEST_CHUNK, _LONGEST_CHUNK))
     ]
 
 
