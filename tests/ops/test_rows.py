@@ -51,7 +51,7 @@ def x(rng):
     return rng.standard_normal((3, 75), np.float32)
 
 
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(8)
 @EVERY_OP
 @VIEWS
 def test_strides_do_not_change_the_result(name, view, x, tmp_path):

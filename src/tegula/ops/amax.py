@@ -13,7 +13,6 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
 from tegula.ops import activations, contracts, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
-from tegula.ops.rows import Piece
 from tegula.runtime.arrays import Spec
 
 _WIDTH, _HEIGHT, _TOGETHER = 4096, 256, 4
@@ -65,13 +64,8 @@ def _is_tie(value: ct.Tile, peak: ct.Tile) -> ct.Tile:
 
 
 def _peak_and_ties(row: rows.Row, x: ct.Array) -> tuple[ct.Tile, ct.Tile]:
-    peak = row.max(lambda piece: piece.load(x))
-
-    def ties(piece: Piece) -> ct.Tile:
-        piece.prefetch(x)
-        return _is_tie(piece.load(x), peak)
-
-    return peak, row.sum(ties)
+    peak = row.fetching(0).max(lambda piece: piece.load(x))
+    return peak, row.fetching(1, 2).sum(lambda piece: _is_tie(piece.load(x), peak))
 
 
 @ct.kernel
@@ -79,7 +73,7 @@ def _whole_rows(out: ct.Array, grad: ct.Array, x: ct.Array) -> None:
     row = rows.row_of(x, ct.bid(0), out)
     peak, ties = _peak_and_ties(row, x)
     share = ct.load(grad, row.number, ()).astype(row.working) / ties
-    row.each(lambda piece: piece.store(out, ct.where(piece.load(x) == peak, share, share * 0)))
+    row.fetching(3).each(lambda piece: piece.store(out, ct.where(piece.load(x) == peak, share, share * 0)))
 
 
 @ct.kernel

@@ -123,7 +123,7 @@ def _losses(
     if wanted != ignored:
         logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
         powers = powers_of(row, logits, None)
-        loss = ct.log(row.sum(powers.first)) + (powers.peak - logit)
+        loss = ct.log(row.fetching(0, 1, 2, 3).sum(powers.first)) + (powers.peak - logit)
     out.store(loss.astype(out.dtype))
 
 
@@ -187,7 +187,7 @@ def _backward(
         share /= ct.load(count, 0, ()).astype(row.working)
     logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
     powers = powers_of(row, logits, out)
-    total = row.sum(powers.first)
+    total = row.fetching(0, 1, 2, 3).sum(powers.first)
     scale = share / total
     row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
     ct.store(out, (row.number, wanted), ((ct.exp(logit - powers.peak) - total) * scale).astype(out.dtype))

@@ -1,5 +1,6 @@
 """What the RMS and layer norms share. They differ only in whether a row is centred first."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem
+from tegula.dispatch.running import allocator
 from tegula.ops import contracts, rows, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece, Row
@@ -16,7 +18,7 @@ Gradients = tuple[Array | None, ...]
 
 # The gains' gradients are summed by groups of rows that do not depend on the thread count.
 _FEWEST_GROUPS, _LARGEST_GROUP = 16, 128
-_SUM_WIDTH = 256
+_SUM_WIDTH, _LINE = 256, 16
 
 
 def _mean(x: Array) -> Array:
@@ -82,18 +84,25 @@ class _Moments(NamedTuple):
         ) * self.scale
 
 
-def _moments(row: Row, x: ct.Array, eps: ct.Tile, is_centred: bool) -> _Moments:
-    if not is_centred:
-        square = row.mean(lambda piece: piece.load(x) * piece.load(x))
-        return _Moments(x, None, None, ct.rsqrt(square + eps.astype(row.working)))
-    mean = row.mean(lambda piece: piece.load(x))
+def _moments(
+    row: Row, x: ct.Array, eps: ct.Tile, is_centred: bool, pull: Callable[[Piece], ct.Tile] | None = None
+) -> tuple[_Moments, list[ct.Tile]]:
+    """With `pull`, the same pass also finds the mean of `pull * unit` and, if centred, that of `pull`."""
+    mean = row.fetching(0).mean(lambda piece: piece.load(x)) if is_centred else None
 
-    def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
-        deviation = piece.load(x) - mean
-        return deviation, deviation * deviation
+    def terms(piece: Piece) -> tuple[ct.Tile, ...]:
+        deviation = piece.load(x) if mean is None else piece.load(x) - mean
+        factors = (deviation,) if pull is None else (deviation, pull(piece))
+        return tuple([factor * deviation for factor in factors]) + (factors if is_centred else ())
 
-    rest, square = row.means(2, terms)
-    return _Moments(x, mean, rest, ct.rsqrt(ct.abs(square - rest * rest) + eps.astype(row.working)))
+    count = 1 if pull is None else 2
+    found = row.fetching(1).means(2 * count, terms) if is_centred else row.fetching(0, 1).means(count, terms)
+    products, levels = found[:count], found[count:]
+    if is_centred:
+        products = [products[place] - levels[place] * levels[0] for place in range(count)]
+    scale = ct.rsqrt(ct.abs(products[0]) + eps.astype(row.working))
+    pulls = [product * scale for product in products[1:]] + levels[1:]
+    return _Moments(x, mean, levels[0] if is_centred else None, scale), pulls
 
 
 def gained(piece: Piece, tile: ct.Tile, weight: ct.Array | None) -> ct.Tile:
@@ -110,14 +119,13 @@ def normalize(
     is_centred: ct.Constant[bool],
 ) -> None:
     row = rows.row_of(x, ct.bid(0), out, weight, bias)
-    moments = _moments(row, x, eps, is_centred)
+    moments = _moments(row, x, eps, is_centred)[0]
 
     def write(piece: Piece) -> None:
-        piece.prefetch(x)
         y = gained(piece, moments.unit(piece), weight)
         piece.store(out, y if bias is None else y + piece.load(bias))
 
-    row.each(write)
+    row.fetching(2, 3).each(write)
 
 
 @ct.kernel
@@ -135,17 +143,11 @@ def _backward(
     first = rows.row_of(x, ct.bid(0) * group, out, grad, weight)
 
     def one_row(row: Row) -> None:
-        moments = _moments(row, x, eps, is_centred)
-
-        def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
-            pull = gained(piece, piece.load(grad), weight)
-            return pull * moments.unit(piece), pull
-
-        along, *level = row.means(2 if is_centred else 1, terms)
+        moments, (along, *level) = _moments(
+            row, x, eps, is_centred, lambda piece: gained(piece, piece.load(grad), weight)
+        )
 
         def write(piece: Piece) -> None:
-            piece.prefetch(x)
-            piece.prefetch(grad)
             given, unit, own = piece.load(grad), moments.unit(piece), piece.in_row(ct.bid(0))
             for sums, term in ((weight_sums, given * unit), (bias_sums, given)):
                 if sums is not None:
@@ -153,7 +155,7 @@ def _backward(
             pull = gained(piece, given, weight) - unit * along
             piece.store(out, (pull - level[0] if is_centred else pull) * moments.scale)
 
-        row.each(write)
+        row.fetching(2, 3).each(write)
 
     for sums in (weight_sums, bias_sums):
         if sums is not None:
@@ -177,7 +179,12 @@ def run_backward(
     grad, x = views.with_rank(grad), views.with_rank(x)
     group = min(ct.cdiv(len(x), _FEWEST_GROUPS), _LARGEST_GROUP) or 1
     shape, working = (ct.cdiv(len(x), group), x.shape[1]), np.promote_types(f"f{x.itemsize}", np.float32)
-    sums = [None if gain is None else np.empty(shape, working) for gain in (weight, bias)]
+    # Both sums of a group start on cache lines, and in other sets of the cache than each other.
+    padded = allocator(Spec((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working))()
+    assert padded is not None
+    sums = [
+        None if gain is None else padded[:, place, : shape[1]] for place, gain in enumerate((weight, bias))
+    ]
     if len(x):
         rows.launch(_backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred)
     for result, own in zip(grad_gains, sums, strict=False):

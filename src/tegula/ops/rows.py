@@ -45,10 +45,6 @@ class Piece(NamedTuple):
         line = tile.astype(array.dtype).reshape((1, self.step))
         ct.store(array, (self.row, self.turn), line, check_bounds=not self.is_whole)
 
-    def prefetch(self, array: ct.Array, rows_ahead: int = 1) -> None:
-        """Keeps memory busy during a pass that would only touch the cache."""
-        ct.prefetch(array, (self.row + rows_ahead, self.turn), (1, self.step))
-
     def in_row(self, row: ct.Tile) -> "Piece":
         return Piece(row, self.turn, self.step, self.working, self.is_whole)
 
@@ -57,6 +53,22 @@ class Row(NamedTuple):
     number: ct.Tile
     length: ct.Tile
     working: ct.DType
+    matrices: tuple[ct.Array, ...]
+    quarters: tuple[int, ...] = ()
+
+    def fetching(self, *quarters: int) -> "Row":
+        """The row for a pass that also prefetches these neighbouring quarters of each matrix's next row.
+
+        Most passes touch only the cache. Sharing the quarters among them keeps memory busy throughout.
+        """
+        return Row(self.number, self.length, self.working, self.matrices, quarters)
+
+    def _prefetch(self, turn: Any) -> None:
+        for pair in ct.static_iter(range(0, len(self.quarters), 2)):
+            # A turn covers two cache lines, so one line a turn fetches half a row.
+            column = self.quarters[0] * (self.length // 4) + (turn * len(self.quarters) + pair) * self._lanes
+            for matrix in self.matrices:
+                ct.prefetch(matrix, (self.number + 1, column), (1, 1))
 
     @property
     def _lanes(self) -> int:
@@ -67,6 +79,7 @@ class Row(NamedTuple):
         return self.length // (_VECTORS * self._lanes)
 
     def _body(self, turn: Any) -> Piece:
+        self._prefetch(turn)
         return Piece(self.number, turn, _VECTORS * self._lanes, self.working, True)
 
     def _tail(self, turn: Any) -> Piece:
@@ -112,7 +125,7 @@ class Row(NamedTuple):
         return self.sum(term) / self.length.astype(self.working)
 
     def at(self, number: Any) -> "Row":
-        return Row(number, self.length, self.working)
+        return Row(number, self.length, self.working, self.matrices)
 
     def max(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
         """NaNs are skipped."""
@@ -126,4 +139,5 @@ def row_of(x: ct.Array, number: ct.Tile, *alike: ct.Array | None, wide: bool = F
         if array is not None:
             ct.require(array.shape[-1] == x.shape[1])
             ct.require(array.ndim == 1 or array.shape[0] == x.shape[0])
-    return Row(number, x.shape[1], ct.float64 if wide else activations.working_dtype(x.dtype))
+    matrices = tuple([array for array in (x, *alike) if array is not None and array.ndim == 2])
+    return Row(number, x.shape[1], ct.float64 if wide else activations.working_dtype(x.dtype), matrices)

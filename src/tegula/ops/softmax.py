@@ -89,7 +89,6 @@ class Powers(NamedTuple):
         )
 
     def first(self, piece: Piece) -> ct.Tile:
-        piece.prefetch(self.x)
         power = self._computed(piece)
         if self.out is not None:
             piece.store(self.out, power)
@@ -109,7 +108,7 @@ def powers_of(row: Row, x: ct.Array, out: ct.Array | None) -> Powers:
 def _softmax(out: ct.Array, x: ct.Array) -> None:
     row = rows.row_of(x, ct.bid(0), out)
     powers = powers_of(row, x, out)
-    scale = 1 / row.sum(powers.first)
+    scale = 1 / row.fetching(0, 1, 2, 3).sum(powers.first)
     row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
 
 
@@ -126,13 +125,16 @@ def _backward(out: ct.Array, grad: ct.Array, x: ct.Array, can_stage: ct.Constant
     pivot = row.max(lambda piece: ct.where(piece.load(x) == powers.peak, piece.load(grad), -math.inf))
 
     def terms(piece: Piece) -> tuple[ct.Tile, ct.Tile]:
-        piece.prefetch(grad)
         power = powers.first(piece)
         return power, power * (piece.load(grad) - pivot)
 
-    total, weighted = row.sums(2, terms)
+    total, weighted = row.fetching(0, 1, 2, 3).sums(2, terms)
     scale, mean = 1 / total, weighted / total
-    row.each(lambda piece: piece.store(out, powers.again(piece) * scale * (piece.load(grad) - pivot - mean)))
+
+    def write(piece: Piece) -> None:
+        piece.store(out, powers.again(piece) * scale * (piece.load(grad) - pivot - mean))
+
+    row.each(write)
 
 
 @ct.kernel
@@ -143,11 +145,9 @@ def _backward_from_result(out: ct.Array, grad: ct.Array, y: ct.Array) -> None:
     rest = (exact - mean).astype(row.working)
 
     def write(piece: Piece) -> None:
-        piece.prefetch(y)
-        piece.prefetch(grad)
         piece.store(out, piece.load(y) * (piece.load(grad) - mean - rest))
 
-    row.each(write)
+    row.fetching(0, 1, 2, 3).each(write)
 
 
 @tile_kernel.register(
