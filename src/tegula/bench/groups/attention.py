@@ -1,6 +1,6 @@
 """Attention against torch's SDPA, and decoding against the speed of reading its cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,28 +44,32 @@ def _prompt(torch: Any) -> Iterator[Result]:
     yield harness.compare(f"{work}, backward", ours, {"torch SDPA": theirs}, 1.0)
 
 
+def _aligned(*shape: int) -> Any:
+    """On a cache line, where torch too would put it."""
+    return allocator(Spec(shape, np.float32))()
+
+
 def _decode(torch: Any) -> Iterator[Result]:
     """One token through enough layers that no cache is still in the processor's when its turn comes."""
     sdpa, rng = torch.nn.functional.scaled_dot_product_attention, np.random.default_rng(0)
     work = f"decoding {_HEADS} heads over {_SHARED}, {_KEYS} keys of size {_SIZE}"
     layers = harness.OUT_OF_CACHE_BYTES // (2 * _SHARED * _KEYS * _SIZE * 4)
-    # On cache lines, as torch would put them. Both sides read this very memory.
-    caches = allocator(Spec((layers, 2, 1, _SHARED, _KEYS, _SIZE), np.float32))()
+    caches = _aligned(layers, 2, 1, _SHARED, _KEYS, _SIZE)
     rng.standard_normal(dtype=np.float32, out=caches)
     q = rng.standard_normal((1, _HEADS, 1, _SIZE), np.float32)
 
     table, lengths = rng.permutation(_KEYS // _PAGE)[None].astype(np.int32), np.array([_KEYS])
-    pages = allocator(Spec((layers, 2, _KEYS // _PAGE, _PAGE, _SHARED, _SIZE), np.float32))()
+    pages = _aligned(layers, 2, _KEYS // _PAGE, _PAGE, _SHARED, _SIZE)
     pages[:, :, table[0]] = caches[:, :, 0].swapaxes(2, 3).reshape(pages.shape)
 
     query, tensors = torch.from_numpy(q), [tuple(layer) for layer in torch.from_numpy(caches)]
     # With a group's heads as the queries of one head, SDPA too reads each key once.
     folded = query.reshape(1, _SHARED, -1, _SIZE)
-    peers = {
+    peers: dict[str, Callable[[], Any]] = {
         "torch SDPA": lambda: [sdpa(query, k, v, enable_gqa=True) for k, v in tensors],
         "torch SDPA, heads folded": lambda: [sdpa(folded, k, v) for k, v in tensors],
     }
-    forms = {
+    forms: dict[str, Callable[[], Any]] = {
         "dense": lambda: [ops.attention(q, k, v) for k, v in caches],
         "paged": lambda: [ops.paged_attention(q, k, v, table, lengths) for k, v in pages],
     }

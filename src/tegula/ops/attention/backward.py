@@ -96,7 +96,7 @@ def attention_backward(
     """The gradients of `q`, `k` and `v`, given `grad`, that of `attention`'s result with the same options."""
     scoring = {"scale": scale, "window": window, "softcap": softcap, "alibi": alibi}
     forward = attention.definition.contract(q, k, v, mask=mask, causal=causal, lengths=lengths, **scoring)
-    contracts.shaped("grad", grad, [q.dtype.name], forward.outputs["y"].shape)
+    contracts.shaped("grad", grad, [q.dtype.name], (*q.shape[:3], v.shape[3]))
     outputs = {name: Spec(x.shape, x.dtype) for name, x in (("dq", q), ("dk", k), ("dv", v))}
     return dataclasses.replace(forward, outputs=outputs, regime="default")
 

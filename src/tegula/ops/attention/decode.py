@@ -29,7 +29,7 @@ class _Shape(NamedTuple):
     heads: int
     """The key heads of a block."""
     group: int
-    count: int
+    keys: int
     """The keys in one turn of the softmax."""
     ways: int
     """The bursts in which a head's piece is read."""
@@ -73,7 +73,7 @@ def _partial(
     options: Options, q: ct.Array, k: ct.Array, v: ct.Array, index: Any, shape: _Shape, part: Any, parts: Any
 ) -> tuple[ct.Tile, ct.Tile, ct.Tile]:
     """The weighted values, peak score and total weight over one share of the keys."""
-    (batch, block, query), height, count = index, shape.heads * shape.group, shape.count
+    (batch, block, query), height, count = index, shape.heads * shape.group, shape.keys
     ct.require(q.shape[1] % height == 0)
     working = activations.working_dtype(q.dtype)
     keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[4:])

@@ -16,7 +16,7 @@ from tegula.ops.attention.softmax import LOG2_E, Options
 
 
 class Queries(NamedTuple):
-    """Tile number `block` of one head's queries, as it meets tiles of `keys` keys."""
+    """Tile number `block` of one head's queries, `width` of them, as it meets tiles of `keys` keys."""
 
     options: Options
     q: ct.Array
@@ -25,14 +25,14 @@ class Queries(NamedTuple):
     block: Any
     length: ct.Tile
     keys: int
-    count: int
+    width: int
 
     @property
     def first(self) -> Any:
-        return self.block * self.count + self.length - self.q.shape[2]
+        return self.block * self.width + self.length - self.q.shape[2]
 
     def rows_of(self, array: ct.Array, size: int) -> ct.Tile:
-        rows = loading.matrix(array, (self.batch, self.head, self.block, 0), (self.count, size), (2, 3))
+        rows = loading.matrix(array, (self.batch, self.head, self.block, 0), (self.width, size), (2, 3))
         return rows.astype(activations.working_dtype(array.dtype))
 
     def scaled_columns(self, size: int) -> ct.Tile:
@@ -41,17 +41,17 @@ class Queries(NamedTuple):
 
     def visible_tiles(self) -> tuple[Any, Any]:
         return softmax.visible_tiles(
-            self.options, self.first, self.first + self.count - 1, self.length, self.keys
+            self.options, self.first, self.first + self.width - 1, self.length, self.keys
         )
 
     def adjusted(self, scores: ct.Tile, turn: Any) -> ct.Tile:
         options, mask = self.options, self.options.mask
         if mask is not None:
             index = self.batch, self.head, self.block, turn
-            mask = loading.matrix(mask, index, (self.count, self.keys), (2, 3)).transpose()
+            mask = loading.matrix(mask, index, (self.width, self.keys), (2, 3)).transpose()
         slope = None if options.alibi is None else ct.load(options.alibi, self.head, ())
         places = turn * self.keys + ct.arange(self.keys, dtype=ct.int32)[:, None]
-        positions = self.first + ct.arange(self.count, dtype=ct.int32)[None, :]
+        positions = self.first + ct.arange(self.width, dtype=ct.int32)[None, :]
         return softmax.adjusted(options, scores, places, positions, self.length, slope, mask)
 
 

@@ -69,7 +69,7 @@ def visible_tiles(
 def capped(options: Options, scores: ct.Tile) -> ct.Tile:
     if options.softcap is None:
         return scores
-    cap = (options.softcap * LOG2_E).astype(scores.dtype)
+    cap: ct.Tile = (options.softcap * LOG2_E).astype(scores.dtype)
     return cap * ct.tanh(scores * (1 / cap))
 
 
