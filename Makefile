@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Named first and again with every install, so that pip never swaps it for another build.
 TORCH := torch==2.13.0
 
+GGUF_FILES := $(foreach size,135 360,$(foreach kind,q4_0 q4_k_m q8_0,smol$(size)-$(kind).gguf))
+
 .PHONY: demo test test-full lint bench
 
 demo: .venv/llm.installed
@@ -20,8 +22,9 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.installed
-	$(BIN)/tegula bench targets
+bench: .venv/peers.installed
+	paths=$$($(BIN)/python tools/convert_models.py $(GGUF_FILES)) && \
+	TEGULA_BENCH_MODELS="$$(dirname "$$(echo "$$paths" | head -n 1)")" $(BIN)/tegula bench targets
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -32,4 +35,10 @@ $(BIN)/python:
 
 .venv/dev.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
+
+# llama.cpp is built here, for this CPU, which takes some minutes.
+.venv/peers.installed: .venv/dev.installed
+	CMAKE_ARGS="-DCMAKE_SUPPRESS_REGENERATION=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF" \
+	$(BIN)/pip install --quiet $(TORCH) llama-cpp-python==0.3.38 onnx onnxruntime
 	touch $@

@@ -21,9 +21,8 @@ from tegula.runtime.arrays import as_numpy
 
 OUT_OF_CACHE_BYTES = 256 << 20
 ROUNDS = 7
-# BLAS and OpenMP threads spin for about this long after a call, and would steal a core.
-_PAUSE_SECONDS = 0.12
-_TURN_SECONDS = 0.03
+_NAP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 2.0
+_TURN_SECONDS = 0.02
 
 Run = Callable[[], object]
 
@@ -49,9 +48,17 @@ class Result:
         return dataclasses.replace(self, seconds=self.seconds / count, peer_seconds=self.peer_seconds / count)
 
 
-def in_turns(
-    runs: Sequence[Run], rounds: int = ROUNDS, *, pause: float = _PAUSE_SECONDS
-) -> list[list[float]]:
+def _wait_until_idle() -> None:
+    """BLAS, OpenMP and ONNX Runtime threads spin for a while after a call, and would steal a core."""
+    deadline = time.perf_counter() + _LONGEST_PAUSE_SECONDS
+    while time.perf_counter() < deadline:
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
+
+
+def in_turns(runs: Sequence[Run], rounds: int = ROUNDS, *, pause: float | None = None) -> list[list[float]]:
     """For each run, its seconds in each round."""
     counts = []
     for run in runs:
@@ -60,9 +67,9 @@ def in_turns(
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
         for run, count, own in zip(runs, counts, times, strict=True):
-            time.sleep(pause)
+            _wait_until_idle() if pause is None else time.sleep(pause)
             if count > 1:
-                run()  # Waking sleeping threads would weigh on a short turn.
+                timing.seconds_for(run, count // 2)  # Waking threads and cores would weigh on a short turn.
             own.append(timing.seconds_for(run, count))
     return times
 
@@ -80,8 +87,9 @@ def compare(work: str, ours: Run, peers: Mapping[str, Run], target: float, *, ro
 
 
 def compare_with_reading(work: str, ours: Run, nbytes: int, target: float, *, rounds: int = ROUNDS) -> Result:
-    """Against the time that streaming `nbytes` from memory takes."""
-    own, reading = in_turns([ours, read_memory], rounds, pause=0.01)
+    """Against the time that streaming `nbytes` from memory takes, in the fastest of three patterns."""
+    own, *patterns = in_turns([ours, *_readers()], rounds, pause=0)
+    reading = min(patterns, key=statistics.median)
     return result_of(
         work, "reading the bytes", own, [each * nbytes / OUT_OF_CACHE_BYTES for each in reading], target
     )
@@ -122,25 +130,31 @@ class MissingPeer(TegulaError):
     """A group needs a library that is not installed."""
 
 
-_STRETCH, _STEP, _AHEAD = 1 << 16, 64, 8
+_STRETCH, _STEP = 1 << 16, 64
+# Which is fastest depends on the CPU and on what else the machine is doing.
+_STREAMS_AND_PREFETCH_STEPS = ((1, 8), (2, 0), (4, 2))
 
 
 @ct.kernel
-def _stream(out: ct.Partition, memory: ct.Array) -> None:
+def _stream(out: ct.Partition, memory: ct.Array, streams: ct.Constant[int], ahead: ct.Constant[int]) -> None:
     ct.require(memory.shape[1] == _STRETCH)
     total = ct.zeros((1, _STEP), ct.int32)
     for turn in range(_STRETCH // _STEP):
-        ct.prefetch(memory, (out.index[0], turn + _AHEAD), (1, _STEP))
-        total += ct.load(memory, (out.index[0], turn), (1, _STEP))
+        for stream in ct.static_iter(range(streams)):
+            row = out.index[0] * streams + stream
+            if ahead:
+                ct.prefetch(memory, (row, turn + ahead), (1, _STEP))
+            total += ct.load(memory, (row, turn), (1, _STEP))
     out.store(ct.sum(total))
 
 
 @functools.cache
-def _memory() -> tuple[Any, Any]:
+def _readers() -> list[Run]:
+    """Each reads `OUT_OF_CACHE_BYTES` on every thread, in its own pattern and with nothing else to do."""
     memory = np.ones((OUT_OF_CACHE_BYTES // 4 // _STRETCH, _STRETCH), np.int32)
-    return ct.partition(np.empty(len(memory), np.int32), 1), memory
-
-
-def read_memory() -> None:
-    """Reads `OUT_OF_CACHE_BYTES` on every thread, with nothing else to do."""
-    _stream(*_memory())
+    return [
+        functools.partial(
+            _stream, ct.partition(np.empty(len(memory) // streams, np.int32), 1), memory, streams, ahead
+        )
+        for streams, ahead in _STREAMS_AND_PREFETCH_STEPS
+    ]

@@ -92,7 +92,7 @@ def ggml(x: Array, blocks: Array, kind: str, copies: int, *, repack: bool) -> It
 
 
 def onnx_runtime(x: Array, codes: Array, scales: Array, bits: int, copies: int) -> Product:
-    """`MatMulNBits` on int8 activations. `codes [N, K]` are unsigned around their midpoint, in groups of 32."""
+    """`MatMulNBits` on int8 activations. `codes [N, K]` lie around their midpoint, in groups of 32."""
     runtime, onnx = harness.peer("onnxruntime"), harness.peer("onnx")
     (columns, depth), helper = codes.shape, onnx.helper
     stored = (codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes).reshape(columns, depth // 32, -1)

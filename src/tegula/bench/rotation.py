@@ -1,13 +1,12 @@
 """Multiplies with enough copies of a packed weight that none stays in the cache."""
 
-import copy
-
 import numpy as np
 
 from tegula import ops
 from tegula.bench.harness import OUT_OF_CACHE_BYTES
 from tegula.compiler.semantics import Array
 from tegula.quant import PackedSpec
+from tegula.quant.slabs import Slabs
 
 SIZE = 4096
 
@@ -17,7 +16,8 @@ class Rotation:
         self.weight = PackedSpec((SIZE, SIZE), kind).example(np.random.default_rng(0))
         self.file_bytes = sum(array.nbytes for array in self.weight.export().values())
         self.count = -(-OUT_OF_CACHE_BYTES // self.file_bytes)
-        self._copies = [copy.deepcopy(self.weight) for _ in range(self.count)]
+        slabs = Slabs()
+        self._copies = [slabs.copy(self.weight) for _ in range(self.count)]
         self._dense = self.weight.dequantize()
 
     def rows(self, count: int) -> Array:

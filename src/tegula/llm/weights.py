@@ -14,6 +14,7 @@ from tegula.compiler.semantics import Array
 from tegula.errors import CheckpointError, TegulaWarning
 from tegula.llm.config import Config
 from tegula.quant import Checkpoint, PackedSpec, PackedWeight
+from tegula.quant.slabs import HUGE_PAGES_FROM, Slabs
 
 Progress = Callable[[int, int], None]
 """Takes the number of steps that are done, and the number of all."""
@@ -129,6 +130,7 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, quantize: str | None) -> None:
         self._checkpoint, self._quantize = checkpoint, quantize
         self.unquantized: list[str] = []
+        self._slabs = Slabs()
 
     def _stored_name(self, name: str) -> str:
         for ours, theirs in _GGUF_NAMES.items() if self._checkpoint.metadata else ():
@@ -166,7 +168,10 @@ class _Reader:
             parts.append(Linear(weight, bias))
             if len(parts) > 1 and (fused := _fused(*parts[-2:])):
                 parts[-2:] = [fused]
-        return parts
+        return [
+            Linear(self._slabs.copy(weight) if weight.nbytes < HUGE_PAGES_FROM else weight, bias)
+            for weight, bias in parts
+        ]
 
 
 def _fused(first: Linear, second: Linear) -> Linear | None:

@@ -61,6 +61,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         packed = PackedSpec((515, 768), name).example(draw.rng)
         for place, count in enumerate((1, 3, 50)):
             yield {"x": draw.floats((count, 768), UP_TO_FLOAT32[(number + place) % 3]), "weight": packed}
+    packed = PackedSpec((512, 96), "q8_0").example(draw.rng)
+    yield {"x": draw.floats((96,)), "weight": packed, "bias": draw.normal((1024,))[::2]}
     packed = PackedSpec((515, 96), "q4_0").example(draw.rng)
     yield {"x": draw.floats((2, 4, 96)), "weight": packed, "bias": draw.normal((515,)), "activation": "relu"}
 
@@ -100,7 +102,9 @@ def _linear(
     method.require(rows, weight)
     product = method.multiply(rows, weight, out.index[0], out.index[1], None)
     if bias is not None:
-        product += ct.load(bias, out.index[1], out.tile_shape[1]).astype(product.dtype)
+        width = out.tile_shape[1]
+        place, shape = ((out.index[1],), (width,)) if bias.ndim == 1 else (out.index, out.tile_shape)
+        product += ct.load(bias, place, shape).astype(product.dtype)
     out.store(activations.activate(product, activation).astype(out.dtype))
 
 
@@ -129,19 +133,18 @@ def _register(family: Family) -> None:
         out: Array,
         tile: tuple[int, int],
         span: int,
+        folds: int = 1,
     ) -> None:
-        is_packed = type(weight) is PackedWeight
-        method = family.build(weight.layout if is_packed else None, tile, span)
+        layout, arrays = (weight.layout, weight.fields) if type(weight) is PackedWeight else (None, (weight,))
         result, finish = views.output_with_rank(out)
-        rows = method.rows(views.with_rank(x))
-        _linear(
-            ct.partition(result, tile),
-            rows,
-            weight.fields if is_packed else (weight,),
-            bias,
-            activation,
-            method,
-        )
+        if folds == 1:
+            method = family.build(layout, tile, span)
+        else:
+            # A core reads several long streams faster than one, so a single row of outputs is folded
+            # into several, and each block works on all of them.
+            method, tile = family.build(layout, tile, span, folds), (folds, tile[1])
+            result, bias = result.reshape(folds, -1), None if bias is None else bias.reshape(folds, -1)
+        _linear(ct.partition(result, tile), method.rows(views.with_rank(x)), arrays, bias, activation, method)
         finish()
 
 

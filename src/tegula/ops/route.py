@@ -36,7 +36,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     batched=("logits",),
 )
 def route(logits: Any, top_k: int, *, normalize: bool = True) -> Problem:
-    """The softmax of `logits [..., E]`, then its `top_k` largest: gives their weights and int64 ids, best first.
+    """The `top_k` largest of the softmax of `logits [..., E]`: their weights and int64 ids, best first.
 
     With `normalize` the chosen weights sum to 1. Of equal logits, the first wins.
     """

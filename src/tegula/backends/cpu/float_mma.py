@@ -108,7 +108,7 @@ def _reads_well(product: Product, block: tuple[int, int]) -> bool:
     is_in_panels = reach <= block[1] * y.dtype.itemsize and (
         product.rows <= 8 * block[0] or not plan.is_fused(y)
     )
-    return is_in_panels or reach * product.depth <= limit and y.size * y.dtype.itemsize <= 2 * limit
+    return is_in_panels or (reach * product.depth <= limit and y.size * y.dtype.itemsize <= 2 * limit)
 
 
 def _packed(product: Product, first: Index, count: int, width: int, depth: Val | None) -> Source:

@@ -78,7 +78,7 @@ class Plan:
         return stored
 
     def _worth_preparing(self, mma: Op) -> Iterator[Value]:
-        """Operands from outside the loop, which the product would otherwise convert or repack in every turn."""
+        """Operands from outside the loop, which the product would convert or repack in every turn."""
         for side, operand in enumerate(mma.operands[:2]):
             source = operand
             while source.kind in ir.SHAPE_OPS:

@@ -24,6 +24,7 @@ MAX_ARENA_BYTES = 1 << 30
 # A tile of at most this many vectors is indexed by constants, so that it can live in registers.
 _REGISTER_TILE_VECTORS = 16
 _MAX_UNROLLED_COST = 160
+_LONG_CHAIN = 16
 
 Source = Callable[[Indices], Val]
 Sink = Callable[[Indices, Val], None]
@@ -253,6 +254,9 @@ class Tiles:
         cost: int,
     ) -> None:
         """Reads vectors along one axis and writes them along another, transposing in registers."""
+        # A long chain of dependent instructions fills the scheduler, unless several vectors pass together.
+        if shape and cost >= _LONG_CHAIN and source_axis == sink_axis and shape[sink_axis] % (4 * width) == 0:
+            width, cost = 4 * width, 4 * cost
         blocks = [1] * len(shape)
         order = sorted(range(len(shape)), key=lambda axis: (axis == source_axis, axis == sink_axis))
         if source_axis != sink_axis:

@@ -37,7 +37,7 @@ def run() -> Iterator[Result]:
             6,
             rounds=3,
         )
-        # Four-bit weights move the logits, so this catches only a broken run; the tests compare equal weights.
+        # Four-bit weights move the logits, so this catches only a broken run.
         logits = ours.logits(ids).ravel(), theirs(torch.tensor([ids])).logits.numpy().ravel()
     if not np.corrcoef(*logits)[0, 1] > _LEAST_CORRELATION:
         raise TegulaError("the quantized model's logits do not resemble the original's")

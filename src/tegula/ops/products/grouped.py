@@ -1,4 +1,4 @@
-"""Multiplies each row with its own expert of a stack. Rows are sorted by expert, so that each weight is read once."""
+"""Multiplies each row with its own expert of a stack. Sorted by expert, rows share each weight read."""
 
 from typing import Any, NamedTuple
 

@@ -19,10 +19,10 @@ from tegula.quant import tiles
 from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
 
 INT8_ERROR = 1.5e-2
-_TABLE_SHARE = 0.45
-"""Of a bound, for rounding a table of floats. Independent errors add in squares, so this costs a tenth."""
 _REGISTER_ROWS = 4
-_PREFETCH_BYTES = 2048
+# Rows a multiple of the page size apart would all compete for the same cache sets.
+_ROW_STAGGER = 64
+_PREFETCH_BYTES = 1024
 
 
 class _Term(NamedTuple):
@@ -41,21 +41,17 @@ def _terms(layout: Layout, tolerance: float) -> tuple[_Term, ...]:
     rest = np.array(layout.table)
     allowed, terms = tolerance * np.linalg.norm(rest), list[_Term]()
     while np.linalg.norm(rest) > allowed:
-        # A table of small whole numbers is kept as it is; for any other, coarse steps are tried first.
-        is_whole = np.ptp(rest) < 256 and not (rest % 1).any()
-        factors = np.ones(1) if is_whole else np.ptp(rest) / np.arange(8, 254, 1 / 16)
-        wholes = np.rint(rest / factors[:, None])
-        errors = np.linalg.norm(rest - wholes * factors[:, None], axis=1)
-        best = int(np.argmax(errors <= allowed) if errors.min() <= allowed else errors.argmin())
-        whole, factor = wholes[best], float(factors[best])
+        # The best table of 5 bits that is fine enough, else of 6, 7 or 8.
+        for largest in (31, 63, 127, 255):
+            factors = np.ptp(rest) / np.arange(1, largest - 1, 1 / 16)
+            wholes = np.rint(rest / factors[:, None])
+            errors = np.linalg.norm(rest - wholes * factors[:, None], axis=1)
+            if errors.min() <= allowed:
+                break
+        whole, factor = wholes[errors.argmin()], float(factors[errors.argmin()])
         rest = rest - whole * factor
         terms.append(_Term(tuple(int(entry) for entry in whole - whole.min()), -int(whole.min()), factor))
     return tuple(terms)
-
-
-@functools.cache
-def _rounding_span(depth: int) -> int:
-    return min((256, 192, 320), key=lambda span: -depth % span)
 
 
 @ct.kernel
@@ -76,14 +72,17 @@ def _round_rows(codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x:
     sums.store((totals if totals.shape[1] == 1 else ct.sum(totals, 1)).reshape(sums.tile_shape))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _OnIntegers:
+    """Each is made once, so it is hashed by identity."""
+
     bits: int
     group: int
     tolerance: float
     layout: Layout
     tile: tuple[int, int]
     span: int
+    folds: int = 1
 
     @property
     def summed(self) -> int:
@@ -91,21 +90,14 @@ class _OnIntegers:
         return min(self.layout.group, UNIT)
 
     def rows(self, x: Array) -> Arrays:
-        count, depth = len(x), -(-x.shape[1] // UNIT) * UNIT
-        # A tile in registers has no edge code. What its spare rows hold never reaches the output.
-        padded = count + (-count % self.tile[0] if self.tile[0] <= _REGISTER_ROWS else 0)
-        # Rows a multiple of the page size apart would all compete for the same cache sets.
-        codes = np.empty((padded, depth + 64), np.int8 if self.bits == 8 else np.int16)[:, :depth]
-        steps = np.empty((padded, depth // self.group), np.float32)
-        sums = np.empty((padded, depth // self.summed), np.float32)
-        span = _rounding_span(depth)
-        _round_rows(
-            ct.partition(codes[:count], (1, span)),
-            ct.partition(steps[:count], (1, span // self.group)),
-            ct.partition(sums[:count], (1, span // self.summed)),
-            x,
-        )
-        return codes, steps, sums
+        count = len(x)
+        (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
+        arrays = np.empty(*codes), np.empty(*steps), np.empty(*sums)
+        if count > 1:
+            arrays = arrays[0][:, :-_ROW_STAGGER], *arrays[1:]
+        filled = arrays if len(arrays[0]) == count else [array[:count] for array in arrays]
+        _round_rows(*map(ct.partition, filled, tile_shapes), x)
+        return arrays
 
     def require(self, rows: Arrays, weight: Arrays) -> None:
         tiles.require_whole_spans(self.layout, Fields(*weight), self.span)
@@ -115,45 +107,69 @@ class _OnIntegers:
                 ct.require(array.shape[0] % self.tile[0] == 0)
 
     def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
-        (codes, steps, sums), fields, layout, span = rows, Fields(*weight), self.layout, self.span
-        panel, height = column + stack_offset(fields.codes, expert), self.tile[0]
+        fields = Fields(*weight)
+        first, apart = column + stack_offset(fields.codes, expert), fields.codes.shape[0] // self.folds
+        totals = tuple(ct.zeros(self.tile, ct.float32) for _ in ct.static_iter(range(self.folds)))
+        for turn in range(rows[0].shape[1] // self.span):
+            totals = tuple(
+                self._add_span(total, rows, fields, row, first + fold * apart, turn)
+                for fold, total in enumerate(totals)
+            )
+        return totals[0] if self.folds == 1 else ct.cat(totals, 0)
+
+    def _add_span(
+        self, total: ct.Tile, rows: Arrays, fields: Fields[ct.Array], row: Any, panel: Any, turn: Any
+    ) -> ct.Tile:
+        (codes, steps, sums), layout, span, height = rows, self.layout, self.span, self.tile[0]
         terms = ct.static_eval(_terms(layout, self.tolerance))
-        zero = ct.static_eval(sum(term.zero * term.factor for term in terms))
         ahead = ct.cdiv(_PREFETCH_BYTES * 8, span * PANEL * layout.bits)
-        total = ct.zeros(self.tile, ct.float32)
-        for turn in range(codes.shape[1] // span):
-            tiles.prefetch_block(layout, fields, panel, turn + ahead, span)
-            block = tiles.load_block(layout, fields, panel, turn, span)
-            left = ct.load(codes, (row, turn), (height, span))
-            left_steps = ct.load(steps, (row, turn), (height, span // self.group))
-            for table, _, factor in terms:
-                right = (
-                    block.codes if table is None else ct.lookup(ct.astile(table, dtype=ct.uint8), block.codes)
-                )
-                total = ct.mma_scaled(
-                    left, left_steps, right, block.scales if factor == 1 else block.scales * factor, total
-                )
-            offsets = block.offsets
-            if zero != 0:
-                offsets = block.scales * -zero if offsets is None else offsets - block.scales * zero
-            if offsets is not None:
-                count = span // self.summed
-                spread = ct.broadcast_to(
-                    offsets[:, None, :], (offsets.shape[0], count // offsets.shape[0], PANEL)
-                )
-                total = ct.mma(
-                    ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total
-                )
-        return total
+        tiles.prefetch_block(layout, fields, panel, turn + ahead, span)
+        block = tiles.load_block(layout, fields, panel, turn, span)
+        left = ct.load(codes, (row, turn), (height, span))
+        left_steps = ct.load(steps, (row, turn), (height, span // self.group))
+        for table, _, factor in terms:
+            right = block.codes if table is None else ct.lookup(ct.astile(table, dtype=ct.uint8), block.codes)
+            total = ct.mma_scaled(
+                left, left_steps, right, block.scales if factor == 1 else block.scales * factor, total
+            )
+        offsets, zero = block.offsets, ct.static_eval(sum(term.zero * term.factor for term in terms))
+        if zero != 0:
+            offsets = block.scales * -zero if offsets is None else offsets - block.scales * zero
+        if offsets is None:
+            return total
+        count = span // self.summed
+        spread = ct.broadcast_to(offsets[:, None, :], (offsets.shape[0], count // offsets.shape[0], PANEL))
+        return ct.mma(ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scratch(method: _OnIntegers, count: int, depth: int) -> tuple[Any, Any]:
+    """The shape and dtype of each rounded array, and the tiles in which they are filled."""
+    height, depth = method.tile[0], ct.cdiv(depth, UNIT) * UNIT
+    # A tile in registers has no edge code. What its spare rows hold never reaches the output.
+    rows = ct.cdiv(count, height) * height if height <= _REGISTER_ROWS else count
+    span = min((256, 192, 320), key=lambda span: -depth % span)
+    arrays = (
+        ((rows, depth + _ROW_STAGGER * (count > 1)), np.dtype(f"int{method.bits}")),
+        *(((rows, depth // columns), np.dtype(np.float32)) for columns in (method.group, method.summed)),
+    )
+    return arrays, tuple((1, span // columns) for columns in (1, method.group, method.summed))
 
 
 def _configs(shape: Shape) -> list[Config]:
     rows = views.power_of_two(max(1, shape.rows))
-    choices = [(rows, 32), (rows, 64)] if rows <= _REGISTER_ROWS else [(64, 512), (64, 256), (128, 512)]
-    sizes = dict.fromkeys(
+    choices = (
+        [(rows, UNIT), (rows, 2 * UNIT)] if rows <= _REGISTER_ROWS else [(64, 512), (64, 256), (128, 512)]
+    )
+    sizes = (
         (height, tiles.span_for(shape.weight.layout, shape.padded_depth, limit)) for height, limit in choices
     )
-    return [{"tile": (height, PANEL), "span": span} for height, span in sizes]
+    configs: list[Config] = [{"tile": (height, PANEL), "span": span} for height, span in dict.fromkeys(sizes)]
+    can_fold = rows == 1 and len(shape.weight.shape) == 2
+    folded = [
+        configs[0] | {"folds": folds} for folds in (2, 4) if can_fold and shape.columns % (folds * PANEL) == 0
+    ]
+    return folded + configs
 
 
 def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform: Platform) -> float:
@@ -168,8 +184,8 @@ def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform:
     return 1.1 * (on_bytes if bits == 8 else 1.2) / len(terms) * scaled_every / (scaled_every + 4)
 
 
-def _family(name: str, bits: int, group: int, bound: float) -> Family:
-    tolerance = _TABLE_SHARE * bound
+def _family(name: str, bits: int, group: int, bound: float, tolerance: float) -> Family:
+    """`tolerance` is the part of the bound that rounding a table may take. The two errors add in squares."""
     return Family(
         name=name,
         build=functools.cache(functools.partial(_OnIntegers, bits, group, tolerance)),
@@ -184,6 +200,6 @@ def _family(name: str, bits: int, group: int, bound: float) -> Family:
 
 
 # Where one value dominates each group of g, int8 adds an error of sqrt((g - 1) / 12) / 127.
-INT16 = _family("tile_int16", 16, 32, 1e-4)
-INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2)
-INT8 = _family("tile_int8", 8, 32, INT8_ERROR)
+INT16 = _family("tile_int16", 16, 32, 1e-4, 4e-5)
+INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 4e-3)
+INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 7.7e-3)

@@ -67,7 +67,7 @@ class Family:
         if weight.layout is None:
             return Code.FORMAT, f"`{role}` is {weight.format}, but it takes only quantized formats"
         if weight.layout.group < self.least_group:
-            message = f"the scales of `{role}` change every {weight.layout.group} columns, and it needs {self.least_group}"
+            message = f"`{role}` has a scale every {weight.layout.group} columns; it needs {self.least_group}"
             return Code.GROUP_SIZE, message
         return None
 

@@ -1,0 +1,33 @@
+"""Gathers many small weights into large allocations.
+
+NumPy asks for huge pages only from 4 MiB up. On small pages, streaming a weight is slowed by address
+translation, and by hardware prefetchers that stop at each page's end.
+"""
+
+import numpy as np
+
+from tegula.compiler.semantics import Array
+from tegula.quant.weight import ALIGNMENT, PackedWeight
+
+HUGE_PAGES_FROM = 4 << 20
+_SLAB_BYTES = 64 << 20
+
+
+class Slabs:
+    """A slab lives for as long as any weight in it. Pages that are never filled take no memory."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def copy(self, weight: PackedWeight) -> PackedWeight:
+        fields = [None if field is None else self._place(field) for field in weight.fields]
+        return PackedWeight(weight.spec, fields, weight.remainder)
+
+    def _place(self, field: Array) -> Array:
+        if len(self._free) < field.nbytes + ALIGNMENT:
+            self._free = np.empty(max(_SLAB_BYTES, field.nbytes + ALIGNMENT), np.uint8)
+        start = -self._free.ctypes.data % ALIGNMENT
+        placed = self._free[start : start + field.nbytes].view(field.dtype).reshape(field.shape)
+        placed[...] = field
+        self._free = self._free[start + field.nbytes :]
+        return placed
