@@ -40,6 +40,7 @@ class _Shape(NamedTuple):
 
 def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
     heads, group, count, ways, piece, size, _ = shape
+    ways = min(ways, max(1, piece // 2))  # One key alone makes too few sums to keep the core busy.
     scores, zeros = ct.zeros((heads * group, count), rows.dtype), ct.zeros((group, piece // ways), rows.dtype)
     for place in range(keys.pieces_in(turn, count)):
         now, soon = keys.piece_and_next(turn * (count // piece) + place)
