@@ -37,7 +37,13 @@ def assert_verified(op, **options):
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
 def test_every_kernel_s_results_and_claims_hold(op, kernel, is_full):
     limit = None if is_full else max(1, 4 // len(tile_kernels(op)))
-    assert_verified(op, kernel=kernel, limit=limit, all_configs=is_full)
+    assert_verified(op, kernel=kernel, limit=limit)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("op", "kernel"), KERNELS)
+def test_they_hold_in_every_tile_configuration(op, kernel):
+    assert_verified(op, kernel=kernel, limit=3, all_configs=True)
 
 
 @pytest.mark.sampled(6)

@@ -166,7 +166,8 @@ def _dot_products(product: Product, lanes: int) -> None:
 
         tiles.loops.nest([Span(product.depth, lanes, depth)], step)
         totals = product.start(rows, starts[0], sizes[0])
-        sums = [_lane_sums([slot.get() for slot in slots]) for slots in partials]
+        joined, count = _lane_sums([slot.get() for slots in partials for slot in slots]), len(columns)
+        sums = [joined.pick(range(place * count, (place + 1) * count)) for place in range(len(rows))]
         product.finish(
             rows, starts[0], [total.get() + each for total, each in zip(totals, sums, strict=True)]
         )
@@ -176,8 +177,16 @@ def _dot_products(product: Product, lanes: int) -> None:
 
 
 def _lane_sums(vectors: list[Val]) -> Val:
-    """One lane for each vector, holding the sum of that vector's lanes."""
-    joined = concatenate(vectors)
-    while joined.ty.lanes > len(vectors):
-        joined = joined.pick(range(0, joined.ty.lanes, 2)) + joined.pick(range(1, joined.ty.lanes, 2))
-    return joined
+    """One lane for each vector, holding the sum of that vector's lanes.
+
+    Each stage folds two vectors into one with blends and one shuffle, which beats horizontal adds.
+    """
+    count, lanes = len(vectors), vectors[0].ty.lanes
+    if count > lanes:
+        return concatenate([_lane_sums(vectors[start : start + lanes]) for start in range(0, count, lanes)])
+    for bit in (1 << stage for stage in range(lanes.bit_length() - 1)):
+        kept = [lanes + lane if lane & bit else lane for lane in range(lanes)]
+        crossed = [lanes + (lane ^ bit) if lane & bit else lane ^ bit for lane in range(lanes)]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [a.pick(kept, b) + a.pick(crossed, b) for a, b in pairs]
+    return vectors[0].pick(range(count))
