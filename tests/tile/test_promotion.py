@@ -61,3 +61,10 @@ def test_two_tiles_promote_by_the_table(row):
 )
 def test_numbers_adopt_a_tiles_dtype_unless_they_are_of_a_higher_kind(expression, operand, result):
     assert dtype_of(expression, x=operand) is getattr(ct, result)
+
+
+def test_a_dtype_equals_its_numpy_and_torch_names(need):
+    np, torch = need.module("numpy"), need.module("torch")
+    names = (np.float32, np.dtype("float32"), torch.float32, np.float64, torch.bfloat16, ct.tfloat32, None)
+    assert [ct.float32 == name for name in names] == [True] * 3 + [False] * 4
+    assert ct.tfloat32 != np.float32

@@ -58,6 +58,16 @@ class DType:
         """Lets NumPy take this object wherever it takes a dtype."""
         return self.numpy
 
+    def __eq__(self, other: object) -> bool:
+        """Kernels name dtypes by NumPy's and torch's objects too."""
+        if isinstance(other, DType):
+            return self is other
+        if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic)):
+            return BY_NUMPY.get(np.dtype(other)) is self
+        return type(other).__module__ == "torch" and _BY_NAME.get(str(other).removeprefix("torch.")) is self
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return self.name
 
