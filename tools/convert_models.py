@@ -90,10 +90,7 @@ def to_awq(original, target):
 
 GGUF = (to_gguf, [LLAMA_CPP, "sentencepiece", "protobuf"])
 RECIPES = {
-    "smol135-q4_0.gguf": GGUF,
-    "smol135-q4_k_m.gguf": GGUF,
-    "smol135-q8_0.gguf": GGUF,
-    "smol360-q4_0.gguf": GGUF,
+    **{f"smol{size}-{kind}.gguf": GGUF for size in (135, 360) for kind in ("q4_0", "q4_k_m", "q8_0")},
     "smol135-mlx4": (to_mlx, ["mlx[cpu]", "mlx-lm"]),
     "smol135-nf4": (to_nf4, ["bitsandbytes", "accelerate"]),
     "smol135-awq": (to_awq, ["auto-round", "datasets"]),
