@@ -11,7 +11,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
-from tegula.ops import activations, contracts, rows, tile_kernel, views
+from tegula.ops import activations, contracts, loading, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
@@ -39,6 +39,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield sample((3, 5, 7, 9), (5, 1, 9))
     yield sample((3, 5, 33), (5, 1))
     yield sample((67, 2001), ())
+    yield {"grad": draw.normal((3, 1, 35), "float32"), "x": draw.floats((3, 301, 35)).astype("float32")}
     yield sample((33, 5), (33, 1)) | {"x": draw.floats((5, 33)).round().T}
 
 
@@ -87,15 +88,27 @@ def _reduce_rows(peaks: ct.Partition, ties: ct.Partition, x: ct.Array) -> None:
 
 
 @ct.kernel
-def _reduce_columns(peaks: ct.Partition, ties: ct.Partition, x: ct.Array, counts: ct.Array | None) -> None:
-    """Reduces the middle axis by `_HEIGHT`. `counts` says how many ties each element stands for."""
+def _reduce_columns(
+    peaks: ct.Partition,
+    ties: ct.Partition,
+    winners: ct.Partition,
+    x: ct.Array,
+    counts: ct.Array | None,
+    origins: ct.Array | None,
+) -> None:
+    """Reduces the middle axis by `_HEIGHT`. `winners` gets the first row that reaches the peak.
+
+    `counts` and `origins` are the ties and the winners of an earlier round.
+    """
     (outer, part, inner), shape = peaks.index, peaks.tile_shape
     peak, total = ct.full(shape, -math.inf, peaks.dtype), ct.zeros(shape, ties.dtype)
+    winner = ct.zeros(shape, winners.dtype)
     for first in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1]), _TOGETHER):
         places = [(outer, min(first + step, x.shape[1] - 1), inner) for step in range(_TOGETHER)]
         values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
-        for value in ct.static_iter(values):
-            peak = ct.where(value > peak, value, peak)
+        for place, value in ct.static_iter(zip(places, values, strict=True)):
+            row = place[1].astype(winners.dtype) if origins is None else ct.load(origins, place, shape)
+            winner, peak = ct.where(value > peak, row, winner), ct.where(value > peak, value, peak)
         # Multiplying by zero, unlike choosing zero, keeps a NaN.
         total *= peak == before
         for step in ct.static_iter(range(_TOGETHER)):
@@ -103,6 +116,7 @@ def _reduce_columns(peaks: ct.Partition, ties: ct.Partition, x: ct.Array, counts
             total += _is_tie(values[step], peak) * count * (first + step < x.shape[1])
     peaks.store(peak)
     ties.store(total)
+    winners.store(winner)
 
 
 @ct.kernel
@@ -119,6 +133,24 @@ def _spread(
     out.store(ct.where(is_peak, share, share * 0).astype(out.dtype))
 
 
+@ct.kernel
+def _spread_down(
+    out: ct.Array, x: ct.Array, grad: ct.Array, peaks: ct.Array, ties: ct.Array, winners: ct.Array
+) -> None:
+    """Where no column has a tie, the winners say all, which spares a second reading of `x`."""
+    outer, part, inner, shape = ct.bid(2), ct.bid(1), ct.bid(0), (1, 1, _WIDTH)
+    count, winner = (ct.load(array, (outer, 0, inner), shape) for array in (ties, winners))
+    share = loading.kept(ct.load(grad, (outer, 0, inner), shape).astype(count.dtype) / count)
+    peak, tied = ct.load(peaks, (outer, 0, inner), shape), ct.sum((count > 1).astype(ct.int32)) > 0
+    for row in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1])):
+        place = outer, row, inner
+        if tied:
+            is_peak = ct.load(x, place, shape).astype(peak.dtype) == peak
+            ct.store(out, place, ct.where(is_peak, share, share * 0).astype(out.dtype))
+        else:
+            ct.store(out, place, ct.where(winner == row, share, share * 0).astype(out.dtype))
+
+
 def _merged_axes(grad: Array, x: Array) -> tuple[list[int], list[int]]:
     """The shapes of `x` and `grad`, with neighbouring axes merged if both are reduced or both are kept."""
     pairs = zip(x.shape, (1,) * (x.ndim - grad.ndim) + grad.shape, strict=True)
@@ -133,9 +165,12 @@ def _reshaped(array: Array, shape: Sequence[int]) -> Array:
     return array if array.shape == tuple(shape) else views.with_rank(array, 1).reshape(shape)
 
 
-def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array]:
-    """The maxima and how many elements reach them, an axis at a time from the last."""
-    shape, peaks, ties = list(x.shape), x, None
+def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array, Array | None]:
+    """The maxima and how many elements reach them, an axis at a time from the last.
+
+    The winners have a meaning only where a single axis is reduced, and that is not the last.
+    """
+    shape, peaks, ties, winners = list(x.shape), x, None, None
     working = np.promote_types(f"f{x.itemsize}", np.float32)
     if kept[-1] == 1:
         lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
@@ -144,12 +179,15 @@ def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array]:
     for axis in reversed(range(len(shape))):
         while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-            sources = _reshaped(peaks, around), None if ties is None else ties.reshape(around)
+            sources = [None if each is None else _reshaped(each, around) for each in (peaks, ties, winners)]
             shape[axis] = ct.cdiv(shape[axis], _HEIGHT)
-            peaks, ties = np.empty((2, around[0], shape[axis], around[2]), working)
-            _reduce_columns(ct.partition(peaks, (1, 1, _WIDTH)), ct.partition(ties, (1, 1, _WIDTH)), *sources)
+            peaks, ties = np.empty((2, around[0], shape[axis], around[2]), working, like=x)
+            winners = np.empty(peaks.shape, np.int32 if x.size < 1 << 31 else np.int64, like=x)
+            _reduce_columns(
+                *(ct.partition(each, (1, 1, _WIDTH)) for each in (peaks, ties, winners)), *sources
+            )
     assert ties is not None
-    return peaks.reshape(kept), ties.reshape(kept)
+    return peaks.reshape(kept), ties.reshape(kept), winners
 
 
 @tile_kernel.register(
@@ -162,8 +200,12 @@ def _run(grad: Array, x: Array, *, out: Array) -> None:
     result = result.reshape(shape)
     if kept[-1] == 1 and kept[:-1] == shape[:-1] and shape[-1] <= _LONGEST_FUSED_ROW:
         rows.launch(_whole_rows, None, (result,), views.with_rank(grad[..., 0], 1), views.with_rank(x))
+    elif kept[-1] > 1 and len(kept) <= 3 and kept.count(1) == 1 and kept[-2] == 1:
+        arrays = [views.with_rank(array, 3) for array in (result, x, grad, *_statistics(x, kept))]
+        outer, height, width = arrays[0].shape
+        ct.launch(None, (ct.cdiv(width, _WIDTH), ct.cdiv(height, _HEIGHT), outer), _spread_down, arrays)
     else:
-        small = [np.broadcast_to(array, shape) for array in (grad, *_statistics(x, kept))]
+        small = [np.broadcast_to(array, shape) for array in (grad, *_statistics(x, kept)[:2])]
         for outer in np.ndindex(*shape[:-3]):
             arrays = (views.with_rank(array[outer], 3) for array in (x, *small))
             tiles = ct.partition(views.with_rank(result[outer], 3), (1, 1, _WIDTH))
