@@ -41,7 +41,7 @@ def _append(
 
 
 def _project(x: Array, projection: Projection) -> Array:
-    out = np.empty((len(x), sum(part.weight.shape[0] for part in projection)), np.float32)
+    out = np.empty((len(x), sum(part.weight.shape[0] for part in projection)), np.float32, like=x)
     start = 0
     for weight, bias in projection:
         ops.linear(x, weight, bias, out=out[:, start : start + weight.shape[0]])
@@ -58,10 +58,12 @@ class Decoder:
         # Half the bytes to read, where the policy already admits larger errors than that adds.
         is_loose = dispatch.current_policy().bounds.get("max_relative", np.inf) >= _FLOAT16_ERROR
         shape = (2, config.key_heads, 0, config.head_size)
-        self._caches = [np.empty(shape, np.float16 if is_loose else np.float32) for _ in weights.layers]
+        dtype, model = np.float16 if is_loose else np.float32, weights.final_norm
+        self._caches = [np.empty(shape, dtype, like=model) for _ in weights.layers]
         # A replay reads all that changes from these arrays.
-        self._token, self._start, self._end = (np.zeros(1, np.int32) for _ in range(3))
-        self._frequencies, self._gain = np.empty(config.head_size // 2, np.float32), np.empty(1, np.float32)
+        self._token, self._start, self._end = (np.zeros(1, np.int32, like=model) for _ in range(3))
+        self._frequencies = np.empty(config.head_size // 2, np.float32, like=model)
+        self._gain = np.empty(1, np.float32, like=model)
         self._step: tuple[graph.Graph, Array] | None = None
 
     def feed(self, ids: Sequence[int] | Array, *, every_token: bool = False) -> Array:
@@ -69,9 +71,9 @@ class Decoder:
         tokens, found = np.asarray(ids, np.int32), []
         self._prepare(self.length + len(tokens))
         for first in range(0, len(tokens), CHUNK_TOKENS):
-            chunk = tokens[first : first + CHUNK_TOKENS]
+            chunk = np.asarray(tokens[first : first + CHUNK_TOKENS], like=self._token)
             self._start[0], self._end[0] = self.length, self.length + len(chunk)
-            found.append(self._forward(chunk, every_token))
+            found.append(np.asarray(self._forward(chunk, every_token)))
             self.length += len(chunk)
         return np.concatenate(found) if every_token else found[-1][0]
 
@@ -91,7 +93,7 @@ class Decoder:
                 # A plugin's kernel or a tuning run cannot be replayed.
                 logits = self._forward(self._token, False)[0]
         self.length += 1
-        return logits
+        return np.asarray(logits)
 
     def _prepare(self, length: int) -> None:
         if self.length == 0 or self._config.frequencies_vary:
@@ -99,13 +101,13 @@ class Decoder:
         if length > (capacity := self._caches[0].shape[2]):
             capacity, self._step = max(length, 2 * capacity, _FIRST_CAPACITY), None
             for number, old in enumerate(self._caches):
-                self._caches[number] = np.empty((*old.shape[:2], capacity, old.shape[3]), old.dtype)
+                self._caches[number] = np.empty((*old.shape[:2], capacity, old.shape[3]), old.dtype, like=old)
                 self._caches[number][:, :, : self.length] = old[:, :, : self.length]
 
     def _forward(self, ids: Array, every_token: bool) -> Array:
         config, layers = self._config, self._weights.layers
         tile = (1, 1, config.head_size // 2)
-        cos, sin = (np.empty((len(ids), *tile[1:]), np.float32) for _ in range(2))
+        cos, sin = (np.empty((len(ids), *tile[1:]), np.float32, like=ids) for _ in range(2))
         _rotations(
             ct.partition(cos, tile), ct.partition(sin, tile), self._start, self._frequencies, self._gain
         )
@@ -137,7 +139,7 @@ class Decoder:
             ops.rms_norm(part, gain, config.eps, out=part)
         qk = ops.rope(qk, cos, sin, interleaved=config.interleaved)
         ct.launch(None, (count,), _append, (cache, qk[:, heads:], v, self._start, config.head_size))
-        out = np.empty((count, heads, config.head_size), np.float32)
+        out = np.empty((count, heads, config.head_size), np.float32, like=x)
         ops.attention(
             qk[None, :, :heads].swapaxes(1, 2),
             cache[:1],

@@ -155,7 +155,7 @@ def _run(
     wide: bool = False,
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
-    losses = result if reduction == "none" else np.empty(len(target), np.float64)
+    losses = result if reduction == "none" else np.empty(len(target), np.float64, like=target)
     _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide)
     if reduction != "none":
         _reduce(ct.partition(result, 1), losses, target, ignore_index, reduction == "mean")
@@ -206,7 +206,7 @@ def _run_backward(
     grads = views.with_rank(np.broadcast_to(float(grad) if isinstance(grad, int) else grad, target.shape), 1)
     target, count = views.with_rank(target, 1), None
     if reduction == "mean":
-        count = np.empty(1, np.float64)
+        count = np.empty(1, np.float64, like=target)
         _counted(ct.partition(count, 1), target, ignore_index)
     rows.launch(_backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide)
 

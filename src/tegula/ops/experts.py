@@ -208,7 +208,7 @@ def _run_moe(
     both = grouped.multiply(
         grouped.sorted_rows(x, grouping), gate_up, grouping, _method(gate_up, products[0])
     )
-    hidden = np.empty((len(both), inner), both.dtype)
+    hidden = np.empty((len(both), inner), both.dtype, like=both)
     _gate(ct.partition(hidden, (1, COPY_WIDTH)), both[:, :inner], both[:, inner:], activation)
     rows = grouped.multiply(hidden, down, grouping, _method(down, products[1]))
     _mix(ct.partition(out, (1, COPY_WIDTH)), rows, grouping.places, weights)

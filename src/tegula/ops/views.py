@@ -38,7 +38,7 @@ def with_rank(array: Array, rank: int = 2) -> Array:
     try:
         return array.reshape(_merged(array, rank), copy=False)
     except ValueError:
-        dense = np.empty(array.shape, array.dtype)
+        dense = np.empty(array.shape, array.dtype, like=array)
         copy(dense, array)
         return dense.reshape(_merged(array, rank))
 
@@ -50,7 +50,7 @@ def output_with_rank(out: Array, rank: int = 2) -> tuple[Array, Callable[[], Non
     try:
         return out.reshape(_merged(out, rank), copy=False), _nothing
     except ValueError:
-        dense = np.empty(out.shape, out.dtype)
+        dense = np.empty(out.shape, out.dtype, like=out)
         return dense.reshape(_merged(out, rank)), lambda: copy(out, dense)
 
 

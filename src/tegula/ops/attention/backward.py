@@ -202,8 +202,10 @@ def _run(
     working = np.float64 if q.dtype == np.float64 else np.float32
     grid = batches, heads, max(1, min(_LEAST_BLOCKS // max(heads, 1), count // queries))
     is_direct = grid[1:] == (k.shape[1], 1) and k.dtype == working
-    shares = [x[:, :, None] if is_direct else np.empty((*grid, *x.shape[2:]), working) for x in totals]
-    strips = np.empty((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working)
+    shares = [
+        x[:, :, None] if is_direct else np.empty((*grid, *x.shape[2:]), working, like=q) for x in totals
+    ]
+    strips = np.empty((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working, like=q)
     settings, shape = softmax.options_for(q, k, **options), (queries, keys, size, v.shape[3])
     ct.launch(None, grid, _gradients, (dq, *shares, strips, grad, q, k, v, settings, shape))
     for total, own in zip(totals, () if is_direct else shares, strict=False):

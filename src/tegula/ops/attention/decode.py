@@ -184,7 +184,7 @@ def _run(
         _whole(ct.partition(out, (1, heads * group, 1, size)), *inputs)
         return
     working = np.float64 if q.dtype == np.float64 else np.float32
-    sums, weights = (np.empty((*q.shape[:3], parts, width), working) for width in (size, 2))
+    sums, weights = (np.empty((*q.shape[:3], parts, width), working, like=q) for width in (size, 2))
     _split(
         ct.partition(sums, (1, heads * group, 1, 1, size)),
         ct.partition(weights, (1, heads * group, 1, 1, 2)),

@@ -49,7 +49,7 @@ def channels_last(x: Array) -> Array:
     image = x.transpose(0, 2, 3, 1)
     if image.flags.c_contiguous:
         return image
-    dense = np.empty(image.shape, x.dtype)
+    dense = np.empty(image.shape, x.dtype, like=x)
     _move(dense, image)
     return dense
 
@@ -59,7 +59,7 @@ def _taps_first(weight: Array) -> Array:
     ordered = weight.transpose(0, 1, 3, 4, 2)
     if ordered.flags.c_contiguous:
         return ordered
-    dense = np.empty(ordered.shape, weight.dtype)
+    dense = np.empty(ordered.shape, weight.dtype, like=weight)
     _rearrange(ct.partition(dense, (1, 8, 1, 1, 256)), ordered)
     return dense
 
@@ -244,7 +244,7 @@ def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes:
         is_large = len(out) == 1 or out.shape[1] * out.shape[2] >= _SMALL_PLANE
         multiply, fits = _multiply_patches, out.flags.c_contiguous or (_is_flat(out, 1) and is_large)
     if not fits:
-        result = np.empty(out.shape, out.dtype)
+        result = np.empty(out.shape, out.dtype, like=out)
     multiply(result, image, weight, bias, axes)
     if not fits:
         _move(out, result)

@@ -46,8 +46,8 @@ def _sort(places: ct.Array, starts: ct.Array, cursors: ct.Array, ids: ct.Array) 
 
 
 def group(ids: Array, experts: int) -> Grouping:
-    grouping = Grouping(np.empty(ids.shape, np.int32), np.empty(experts + 1, np.int32))
-    ct.launch(None, (1,), _sort, (*grouping, np.empty(experts, np.int32), ids))
+    grouping = Grouping(np.empty(ids.shape, np.int32, like=ids), np.empty(experts + 1, np.int32, like=ids))
+    ct.launch(None, (1,), _sort, (*grouping, np.empty(experts, np.int32, like=ids), ids))
     return grouping
 
 
@@ -62,7 +62,7 @@ def _spread(rows: ct.Array, x: ct.Array, places: ct.Array) -> None:
 
 def sorted_rows(x: Array, grouping: Grouping) -> Array:
     """A copy of a token's row for each of its experts. Rows for the id -1 are left over at the end."""
-    rows = np.empty((grouping.places.size, x.shape[1]), x.dtype)
+    rows = np.empty((grouping.places.size, x.shape[1]), x.dtype, like=x)
     ct.launch(None, (len(x), ct.cdiv(x.shape[1], COPY_WIDTH)), _spread, (rows, x, grouping.places))
     return rows
 
@@ -102,8 +102,8 @@ def _multiply(
 def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Array:
     """The sorted rows times their experts, in float32 or float64."""
     (experts, columns, _), (height, width) = weight.shape, method.tile
-    out = np.empty((len(rows), columns), np.float64 if rows.dtype == np.float64 else np.float32)
-    tiles = np.empty((min(len(rows), len(rows) // height + experts), 3), np.int32)
+    out = np.empty((len(rows), columns), np.float64 if rows.dtype == np.float64 else np.float32, like=rows)
+    tiles = np.empty((min(len(rows), len(rows) // height + experts), 3), np.int32, like=rows)
     ct.launch(None, (1,), _list_tiles, (tiles, grouping.starts, height))
     arrays: Arrays = (weight,)
     if isinstance(weight, PackedWeight):

@@ -92,7 +92,7 @@ class _OnIntegers:
     def rows(self, x: Array) -> Arrays:
         count = len(x)
         (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
-        arrays = np.empty(*codes), np.empty(*steps), np.empty(*sums)
+        arrays = np.empty(*codes, like=x), np.empty(*steps, like=x), np.empty(*sums, like=x)
         if count > 1:
             arrays = arrays[0][:, :-_ROW_STAGGER], *arrays[1:]
         filled = arrays if len(arrays[0]) == count else [array[:count] for array in arrays]
