@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Named first and again with every install, so that pip never swaps it for another build.
 TORCH := torch==2.13.0
 
+# `make bench ONLY="dense ggml" RESULTS=docs/performance.json` measures two groups for the manual.
+RESULTS ?= build/bench/performance.json
 GGUF_FILES := $(foreach size,135 360,$(foreach kind,q4_0 q4_k_m q8_0,smol$(size)-$(kind).gguf))
 
 .PHONY: demo test test-full lint bench
@@ -24,7 +26,8 @@ lint: .venv/dev.installed
 
 bench: .venv/peers.installed
 	paths=$$($(BIN)/python tools/convert_models.py $(GGUF_FILES)) && \
-	TEGULA_BENCH_MODELS="$$(dirname "$$(echo "$$paths" | head -n 1)")" $(BIN)/tegula bench targets
+	TEGULA_BENCH_MODELS="$$(dirname "$$(echo "$$paths" | head -n 1)")" \
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/tegula bench targets $(ONLY) --save $(RESULTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,15 @@ def test_the_fastest_peer_is_the_one_compared(monkeypatch):
     assert (result.peer, result.ratio) == ("fast", 1.5)
 
 
+@pytest.mark.parametrize(("reading", "met"), [(3.6, True), (3.4, False)])
+def test_a_slow_ratio_still_meets_its_target_near_the_read_bandwidth(monkeypatch, reading, met):
+    monkeypatch.setattr(harness, "in_turns", lambda runs, rounds: [[run()] for run in runs])
+    monkeypatch.setattr(harness, "_readers", lambda: [lambda: 9, lambda: reading])
+    half = harness.OUT_OF_CACHE_BYTES // 2
+    result = harness.compare("work", lambda: 2, {"peer": lambda: 2.2}, target=1.2, or_streaming=half)
+    assert (result.peer, result.ratio, result.bandwidth_share, result.met) == ("peer", 1.1, reading / 4, met)
+
+
 @pytest.mark.parametrize("wrong", [1.1, np.nan])
 def test_a_wrong_result_is_refused(wrong):
     with pytest.raises(TegulaError, match="relative error"):

@@ -21,6 +21,7 @@ from tegula.runtime.arrays import as_numpy
 
 OUT_OF_CACHE_BYTES = 256 << 20
 ROUNDS = 7
+ENOUGH_BANDWIDTH = 0.9
 _NAP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 2.0
 _TURN_SECONDS = 0.02
 
@@ -37,11 +38,23 @@ class Result:
     peer_seconds: float
     ratio: float
     """The median, over the rounds, of the peer's time over ours."""
-    target: float
+    target: float | None
+    """None where the target does not apply to this machine."""
+    bandwidth_share: float | None = None
+    """Of the read bandwidth, for a target that `ENOUGH_BANDWIDTH` also meets."""
+    flops: float | None = None
+    nbytes: float | None = None
+    integers: bool = False
+    parts: tuple[Result, ...] = ()
+    """What a mean was taken of."""
 
     @property
     def met(self) -> bool:
-        return self.ratio >= self.target
+        return self.ratio >= (self.target or 0) or (self.bandwidth_share or 0) >= ENOUGH_BANDWIDTH
+
+    def doing(self, flops: float, nbytes: float, *, integers: bool = False) -> Result:
+        """Gives it a place on the roofline: the least arithmetic and memory traffic that the work needs."""
+        return dataclasses.replace(self, flops=flops, nbytes=nbytes, integers=integers)
 
     def per(self, count: int) -> Result:
         """For runs that each did the work `count` times."""
@@ -74,33 +87,56 @@ def in_turns(runs: Sequence[Run], rounds: int = ROUNDS, *, pause: float | None =
     return times
 
 
-def result_of(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float], target: float) -> Result:
+def result_of(
+    work: str, peer: str, ours: Sequence[float], theirs: Sequence[float], target: float | None
+) -> Result:
     ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
     return Result(work, peer, statistics.median(ours), statistics.median(theirs), ratio, target)
 
 
-def compare(work: str, ours: Run, peers: Mapping[str, Run], target: float, *, rounds: int = ROUNDS) -> Result:
-    """Against whichever of `peers` is fastest."""
-    own, *others = in_turns([ours, *peers.values()], rounds)
+def compare(
+    work: str,
+    ours: Run,
+    peers: Mapping[str, Run],
+    target: float | None,
+    *,
+    rounds: int = ROUNDS,
+    or_streaming: int = 0,
+) -> Result:
+    """Against whichever of `peers` is fastest.
+
+    Work that must read `or_streaming` bytes also meets its target by coming near the read bandwidth.
+    """
+    own, *others = in_turns([ours, *(_readers() if or_streaming else ()), *peers.values()], rounds)
+    patterns, others = others[: -len(peers)], others[-len(peers) :]
     peer, theirs = min(zip(peers, others, strict=True), key=lambda pair: statistics.median(pair[1]))
-    return result_of(work, peer, own, theirs, target)
+    share = _against_reading(work, own, patterns, or_streaming, None).ratio if or_streaming else None
+    return dataclasses.replace(result_of(work, peer, own, theirs, target), bandwidth_share=share)
 
 
 def compare_with_reading(work: str, ours: Run, nbytes: int, target: float, *, rounds: int = ROUNDS) -> Result:
     """Against the time that streaming `nbytes` from memory takes, in the fastest of three patterns."""
     own, *patterns = in_turns([ours, *_readers()], rounds, pause=0)
-    reading = min(patterns, key=statistics.median)
-    return result_of(
-        work, "reading the bytes", own, [each * nbytes / OUT_OF_CACHE_BYTES for each in reading], target
-    )
+    return _against_reading(work, own, patterns, nbytes, target)
+
+
+def _against_reading(
+    work: str, ours: Sequence[float], patterns: Sequence[Sequence[float]], nbytes: int, target: float | None
+) -> Result:
+    reading = [each * nbytes / OUT_OF_CACHE_BYTES for each in min(patterns, key=statistics.median)]
+    return result_of(work, "reading the bytes", ours, reading, target)
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, in the fastest pattern."""
+    return OUT_OF_CACHE_BYTES / min(map(statistics.median, in_turns(_readers())))
 
 
 def geometric_mean(work: str, results: Sequence[Result], target: float) -> Result:
     columns = zip(*((x.seconds, x.peer_seconds, x.ratio) for x in results), strict=True)
     seconds, peer_seconds, ratio = map(statistics.geometric_mean, columns)
-    return Result(
-        work, " or ".join(dict.fromkeys(x.peer for x in results)), seconds, peer_seconds, ratio, target
-    )
+    peers = " or ".join(dict.fromkeys(x.peer for x in results))
+    return Result(work, peers, seconds, peer_seconds, ratio, target, parts=tuple(results))
 
 
 def normal(shape: tuple[int, ...]) -> Array:

@@ -1,5 +1,6 @@
 """`tegula bench`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,9 +11,10 @@ from tegula.errors import ArgumentError
 
 
 def bench(
-    what: Annotated[str, typer.Argument(help="`targets`, `llm`, or an op's name.")] = "targets",
+    what: Annotated[str, typer.Argument(help="`targets`, `report`, `llm`, or an op's name.")] = "targets",
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="Groups of targets; a model; or the op's arguments.")
+        list[str] | None,
+        typer.Argument(help="Groups of targets; saved results; a model; or the op's arguments."),
     ] = None,
     quantize: Quantize = None,
     exact: Exact = False,
@@ -20,43 +22,56 @@ def bench(
     threads: Annotated[
         int | None, typer.Option(help="By default, 2 for the targets, and all for the rest.")
     ] = None,
+    save: Annotated[
+        Path | None, typer.Option(help="Add the targets' results to this JSON file, and write its report.")
+    ] = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Time the speed targets beside their peers, a model, or any op."""
     import tegula
 
+    if save is not None and what != "targets":
+        raise ArgumentError("only `tegula bench targets` takes --save")
     if threads is not None or what == "targets":
         tegula.set_num_threads(2 if threads is None else threads)
     if what == "targets":
-        _targets(arguments or [], as_json)
-    elif what != "llm":
+        _targets(arguments or [], save, as_json)
+    elif what not in ("llm", "report"):
         _op(what, arguments, max_error, as_json)
-    elif arguments and len(arguments) == 1:
+    elif not arguments or len(arguments) != 1:
+        raise ArgumentError(f"`tegula bench {what}` takes one {'model' if what == 'llm' else 'JSON file'}")
+    elif what == "llm":
         _llm(arguments[0], quantize, exact, as_json)
     else:
-        raise ArgumentError("`tegula bench llm` takes one model")
+        _report(Path(arguments[0]))
 
 
-def _targets(groups: list[str], as_json: bool) -> None:
-    from tegula.bench import targets
+def _targets(names: list[str], save: Path | None, as_json: bool) -> None:
+    from tegula.bench import record, report, targets
 
-    results = list(targets.run(groups, output.note))
+    fresh = record.Record(record.this_machine())
+    if save:
+        # A file that cannot take the results should fail before minutes of timing.
+        record.add_to(save, fresh)
+    for name, group in targets.run(names, output.note):
+        fresh.groups[name] = group
+        if save:
+            record.add_to(save, fresh)
     if as_json:
-        output.print_json([vars(result) | {"met": result.met} for result in results])
-        return
-    rows = (
-        (
-            x.work,
-            x.peer,
-            output.duration(x.seconds),
-            output.duration(x.peer_seconds),
-            f"{x.ratio:.2f}",
-            f"{x.target:.2f}",
-            "met" if x.met else "missed",
+        output.print_json(fresh.to_json())
+    else:
+        output.print_table(
+            report.TITLES, (report.cells(x) for each in fresh.groups.values() for x in each.results)
         )
-        for x in results
-    )
-    output.print_table(("Work", "Peer", "Ours", "Theirs", "Theirs / ours", "Target", ""), rows)
+    if save:
+        _report(save)
+
+
+def _report(results: Path) -> None:
+    from tegula.bench import report
+
+    for path in report.write(results):
+        output.note(f"wrote {path}")
 
 
 def _llm(name: str, quantize: str | None, exact: bool, as_json: bool) -> None:
@@ -77,6 +92,7 @@ def _llm(name: str, quantize: str | None, exact: bool, as_json: bool) -> None:
 def _op(name: str, arguments: list[str] | None, max_error: float | None, as_json: bool) -> None:
     from tegula import dispatch
     from tegula.bench import any_op
+    from tegula.runtime.timing import duration
 
     op = find_op(name)
     with dispatch.policy(max_error=max_error):
@@ -88,8 +104,8 @@ def _op(name: str, arguments: list[str] | None, max_error: float | None, as_json
     rows = (
         (
             x.kernel,
-            output.duration(x.median_seconds),
-            output.duration(x.spread_seconds),
+            duration(x.median_seconds),
+            duration(x.spread_seconds),
             f"{x.gb_per_s:.1f}",
             f"{x.gflop_per_s:.1f}",
             f"{x.roofline_share:.0%}",

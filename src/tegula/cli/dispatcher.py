@@ -166,6 +166,7 @@ def tune(
     from tegula import dispatch
     from tegula.dispatch.calls import describe, show_call
     from tegula.dispatch.records import as_stored
+    from tegula.runtime.timing import duration
 
     if not (op or profile or export or load):
         raise ArgumentError("name an op, or pass --profile, --export or --import")
@@ -196,8 +197,7 @@ def tune(
         output.print_json(found)
     elif found:
         rows = (
-            (x["call"], x["kernel"], x["config"] or "", x["dropped"] or output.duration(x["seconds"]))
-            for x in found
+            (x["call"], x["kernel"], x["config"] or "", x["dropped"] or duration(x["seconds"])) for x in found
         )
         output.print_table(("Call", "Kernel, fastest first", "Configuration", "Time"), rows)
     if export:

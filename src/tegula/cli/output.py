@@ -35,11 +35,6 @@ def note(message: str) -> None:
     typer.echo(message, err=True)
 
 
-def duration(seconds: float) -> str:
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {unit}"
-
-
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
     """The bar appears with the first update, so that it does not fight with a download's."""

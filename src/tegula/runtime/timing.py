@@ -49,6 +49,11 @@ def seconds_for(run: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
 def race(candidates: Mapping[K, Callable[[], object]], budget: float) -> dict[K, Timing]:
     """Gives the candidates fastest first, after a run-off between the best two.
 

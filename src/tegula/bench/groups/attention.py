@@ -28,7 +28,9 @@ def _prompt(torch: Any) -> Iterator[Result]:
     grad, *inputs = (torch.randn(1, 16, 1024, 64) for _ in range(4))
     harness.check(work, ops.attention(*inputs, causal=True), sdpa(*inputs, is_causal=True), _TOLERANCE)
     peers = {"torch SDPA": lambda: sdpa(*inputs, is_causal=True)}
-    yield harness.compare(work, lambda: ops.attention(*inputs, causal=True), peers, 1.2)
+    result = harness.compare(work, lambda: ops.attention(*inputs, causal=True), peers, 1.4)
+    # Two products, each over the half of the keys that a query sees.
+    yield result.doing(2 * grad.numel() * grad.shape[2], 4 * grad.nbytes)
 
     leaves = [x.clone().requires_grad_() for x in inputs]
     y = sdpa(*leaves, is_causal=True)
@@ -39,8 +41,8 @@ def _prompt(torch: Any) -> Iterator[Result]:
     def theirs() -> Any:
         return torch.autograd.grad(y, leaves, grad, retain_graph=True)
 
-    for result, expected in zip(ours(), theirs(), strict=True):
-        harness.check(f"{work}, backward", result, expected, _TOLERANCE)
+    for gradient, expected in zip(ours(), theirs(), strict=True):
+        harness.check(f"{work}, backward", gradient, expected, _TOLERANCE)
     yield harness.compare(f"{work}, backward", ours, {"torch SDPA": theirs}, 1.0)
 
 
@@ -78,4 +80,5 @@ def _decode(torch: Any) -> Iterator[Result]:
             for result, expected in zip(ours(), peer(), strict=True):
                 harness.check(f"{work}, {form}", result, expected.reshape(q.shape), _TOLERANCE)
         yield harness.compare_with_reading(f"{work}, {form}", ours, caches.nbytes, 0.7).per(layers)
-    yield harness.compare(f"{work}, dense", forms["dense"], peers, 1.7).per(layers)
+    dense = harness.compare(f"{work}, dense", forms["dense"], peers, 1.7).per(layers)
+    yield dense.doing(4 * _HEADS * _KEYS * _SIZE, caches.nbytes / layers)

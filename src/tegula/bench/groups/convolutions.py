@@ -10,6 +10,7 @@ from tegula.bench.harness import Result
 
 _BATCH = 4
 _ROUNDS = 3
+_TARGET = 1.0
 # Both sides run on torch's threads, so neither needs long for the other's to fall asleep.
 _PAUSE_SECONDS = 0.005
 _LAYOUTS = {"NCHW": "contiguous_format", "channels-last": "channels_last"}
@@ -21,6 +22,15 @@ class Layer(NamedTuple):
     outputs: int
     taps: int = 1
     stride: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.taps}x{self.taps}/{self.stride}, {self.inputs} to {self.outputs}, side {self.side}"
+
+    @property
+    def flops_and_bytes(self) -> tuple[int, int]:
+        pixels, weights = _BATCH * (self.side // self.stride) ** 2, self.inputs * self.outputs * self.taps**2
+        elements = _BATCH * self.side**2 * self.inputs + weights + pixels * self.outputs
+        return 2 * pixels * weights, 4 * elements
 
 
 def resnet50() -> list[Layer]:
@@ -58,10 +68,13 @@ def compare(layer: Layer) -> list[Result]:
         harness.check(str(layer), own(), other(), 1e-5)
     times = harness.in_turns([*ours, *theirs], _ROUNDS, pause=_PAUSE_SECONDS)
     best = min(times[len(ours) :], key=sum)
-    return [harness.result_of(str(layer), "torch", own, best, 0.8) for own in times[: len(ours)]]
+    return [
+        harness.result_of(str(layer), "torch", own, best, None).doing(*layer.flops_and_bytes)
+        for own in times[: len(ours)]
+    ]
 
 
 def run() -> Iterator[Result]:
     results = zip(*map(compare, resnet50()), strict=True)
     for layout, own in zip(_LAYOUTS, results, strict=True):
-        yield harness.geometric_mean(f"ResNet-50's convolutions, batch {_BATCH}, {layout}", own, 0.8)
+        yield harness.geometric_mean(f"ResNet-50's convolutions, batch {_BATCH}, {layout}", own, _TARGET)

@@ -24,7 +24,7 @@ def against_bandwidth(kind: str) -> Iterator[Result]:
         with dispatch.policy(max_error=max_error):
             result = harness.compare_with_reading(work, partial(rotation.multiply, x, out), nbytes, target)
         harness.check(work, out, rotation.expected(x), max_error)
-        yield result.per(rotation.count)
+        yield result.per(rotation.count).doing(2 * SIZE**2, rotation.file_bytes, integers=True)
 
 
 def _against_own_library(kind: str) -> Result:

@@ -39,11 +39,15 @@ def measure(kind: str, rotation: Rotation, rows: int) -> Result:
                 x, parts.codes, parts.scales, weight.layout.bits, copies
             )
         target = 1.2 if rows == 1 else 1.1 if kind == "q4_k" else 1.3
-        result = harness.compare(work, partial(rotation.multiply, x, out, copies), peers, target, rounds=5)
+        ours, streamed = (
+            partial(rotation.multiply, x, out, copies),
+            copies * rotation.file_bytes if rows == 1 else 0,
+        )
+        result = harness.compare(work, ours, peers, target, rounds=5, or_streaming=streamed)
         for name, product in peers.items():
             harness.check(f"{work}, by {name}", product(), expected, 2 * INT8_ERROR)
     harness.check(work, out, expected, INT8_ERROR)
-    return result.per(copies)
+    return result.per(copies).doing(2 * rows * SIZE**2, rotation.file_bytes + 2 * x.nbytes, integers=True)
 
 
 def run() -> Iterator[Result]:

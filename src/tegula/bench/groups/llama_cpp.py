@@ -1,5 +1,9 @@
-"""Every GGUF file in the folder that `TEGULA_BENCH_MODELS` names, beside llama.cpp on the same file."""
+"""Decoding and a 512-token prompt, beside llama.cpp on the same GGUF file.
 
+It takes every quantized file in the folder that `TEGULA_BENCH_MODELS` names.
+"""
+
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,15 +37,28 @@ def measure(path: Path) -> Iterator[Result]:
 
         return {name: feeder(llama) for name, llama in theirs.items()}
 
+    inner = [part.weight for layer in ours.weights.layers for part in layer.linears]
+    every = [*inner, *(part.weight for part in ours.weights.head)]
+    nbytes = sum(array.nbytes for weight in every for array in weight.export().values())
+    inner_flops, step_flops = (sum(2 * math.prod(x.shape) for x in weights) for weights in (inner, every))
+
     with dispatch.policy(max_error=INT8_ERROR):
         steps = fed([[token] for token in ids[:DECODE_TOKENS]])
-        decoding = harness.compare(f"{path.name}, decoding", models.decode_run(ours), steps, 1.5, rounds=3)
-        prompt = harness.compare(f"{path.name}, a prompt", models.prompt_run(ours), fed([ids]), 1.7, rounds=3)
+        decoding = harness.compare(
+            f"{path.stem}, decoding",
+            models.decode_run(ours),
+            steps,
+            1.5,
+            rounds=3,
+            or_streaming=DECODE_TOKENS * nbytes,
+        )
+        prompt = harness.compare(f"{path.stem}, a prompt", models.prompt_run(ours), fed([ids]), 1.7, rounds=3)
         logits = ours.decoder().feed(ids)
     context = next(iter(theirs.values())).ctx
     expected = np.ctypeslib.as_array(library.llama_get_logits_ith(context, -1), logits.shape)
     harness.check(path.name, logits, expected, _LOGIT_TOLERANCE)
-    yield from (decoding.per(DECODE_TOKENS), prompt)
+    yield decoding.per(DECODE_TOKENS).doing(step_flops, nbytes, integers=True)
+    yield prompt.doing(PROMPT_TOKENS * inner_flops, nbytes, integers=True)
 
 
 def run() -> Iterator[Result]:
