@@ -48,3 +48,8 @@ def test_without_a_reduced_axis_the_gradient_passes_through(shape, rng):
 def test_a_gradient_that_does_not_broadcast_is_named():
     with pytest.raises(ValueError, match=r"amax_backward: `grad` must broadcast to \(2, 3\), got .*\(2,\)"):
         ops.amax_backward(np.ones(2), np.ones((2, 3)))
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2, 301, 35), (1,)), ((5000, 1030), (0,))])
+def test_a_lone_maximum_of_each_column_gets_its_whole_gradient(shape, axes, rng, need):
+    assert_matches_torch(need.module("torch"), rng, rng.standard_normal(shape), axes)

@@ -161,3 +161,28 @@ def test_a_depthwise_convolution_multiplies_vectors():
 def test_bad_arguments_are_named(op, changes, message):
     with pytest.raises(ValueError, match=f"{op.name}: {message}"):
         op(**{"x": np.ones((1, 4, 5, 5)), "weight": np.ones((4, 4, 3, 3))} | changes)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_matches_torch_and_keeps_infinities_and_nans_in_their_place(seed, rng, need):
+    torch, (inputs, outputs) = need.module("torch"), rng.choice([1, 33, 70], 2)
+    x = rng.standard_normal((3, inputs, *rng.integers(3, 30, 2)), np.float32)
+    weight, bias = (rng.standard_normal(shape, np.float32) for shape in ((outputs, inputs, 3, 3), outputs))
+    x[0, 0, 1, 1], x[1, -1, -1, -1] = np.inf, np.nan
+    padding = tuple(rng.integers(0, 4, 2).tolist())
+    exact = (torch.tensor(array).double() for array in (x, weight, bias))
+    expected = torch.nn.functional.conv2d(*exact, padding=padding).numpy()
+    x, weight = channels_last(x) if seed % 2 else x, channels_last(weight) if seed % 4 > 1 else weight
+    y = ops.conv2d(x, weight, bias, padding=padding, kernel="tile_winograd")
+    np.testing.assert_allclose(y, expected, atol=2e-5 * np.abs(expected[2]).max())
+
+
+def test_winograd_runs_only_where_it_pays():
+    def chosen(x, weight, **options):
+        specs = (tegula.Spec(shape, np.float32) for shape in (x, weight))
+        return tegula.dispatch.select(ops.conv2d, *specs, **options).name
+
+    assert chosen((1, 128, 28, 28), (128, 128, 3, 3)) == "tile_winograd"
+    assert chosen((1, 128, 28, 28), (128, 128, 3, 3), stride=2) == "tile"
+    assert chosen((1, 3, 224, 224), (64, 3, 3, 3)) == "tile"

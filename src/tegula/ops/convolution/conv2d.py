@@ -7,10 +7,10 @@ import numpy as np
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.dispatch import Code, InvalidCall, Precision, Problem, Sampler
 from tegula.ops import contracts, tile_kernel
-from tegula.ops.contracts import FLOATS
-from tegula.ops.convolution import contract, kernels
+from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
+from tegula.ops.convolution import contract, kernels, winograd
 from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
 
 
@@ -61,6 +61,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield sample(
         (2, 6, 17, 19), (10, 3, 2, 3), 0, "float32", "planar", padding="same", dilation=(1, 2), groups=2
     )
+    for dtype, layout in zip(UP_TO_FLOAT32, ("planar", "channels-last", "planar"), strict=True):
+        yield sample((2, 61, 13, 18), (59, 61, 3, 3), 59, dtype, layout, padding=(1, 2))
     yield sample((3, 19, 18), (5, 3, 7, 7), 5, "float32", "reversed", stride=2, padding=3)
     yield sample((2, 300, 15, 17), (70, 300, 1, 1), 70, "float32", "planar", padding="valid")
     yield sample((2, 5, 9, 8), (10, 1, 2, 3), 0, "float32", "planar", dilation=3, padding=4, groups=5)
@@ -105,3 +107,29 @@ def _run(
         kernels.multiply_planes(out, x, weight, bias)
     else:
         kernels.correlate(out, kernels.channels_last(x), weight, bias, axes)
+
+
+@tile_kernel.register(
+    conv2d,
+    "tile_winograd",
+    efficiency=lambda call, platform: 0.7 * winograd.speedup(call),
+    dtypes={"x": UP_TO_FLOAT32},
+    accepts=winograd.refusal,
+    precision=Precision(
+        max_relative=1e-5, bit_stable=True, notes="float32; an input's rounding reaches 4x4 outputs"
+    ),
+)
+def _run_winograd(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    out: Array,
+) -> None:
+    axes = _geometry(x, weight, stride, padding, dilation)[0]
+    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
+    winograd.correlate(out, kernels.channels_last(x), weight, bias, axes)

@@ -1,0 +1,200 @@
+"""3x3 convolutions by Winograd's F(4x4, 3x3), which takes a quarter of the multiplies.
+
+A patch of 6x6 pixels and a filter are each evaluated at 36 points. There, convolving is a matrix product over
+the channels, and interpolating the products gives 4x4 outputs.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Call, Code
+from tegula.ops import loading
+from tegula.ops.convolution import kernels
+from tegula.ops.convolution.contract import Axis, Pair, pair
+from tegula.runtime import threads
+
+_OUTPUTS, _TAPS, _SIDE, _POINTS = 4, 3, 6, 36
+# With infinity, the points along one axis. These round less than the usual 0, 1 and 2.
+_FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
+_DEPTH, _WIDTH, _HEIGHTS = 32, 32, (6, 18, 24, 36, 48, 66)
+# Transforming a filter takes as long as multiplying it with so many patches, and the other way round.
+_FILTER_COST, _PATCH_COST = 14, 20
+
+
+def _transforms() -> tuple[Any, ...]:
+    """For patches, filters and products."""
+    points, last = np.array(_FINITE_POINTS), np.eye(_SIDE)[-1]
+    others = [np.delete(points, place) for place in range(len(points))]
+    patches = [*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]]
+    divisors = np.prod(points[:, None] - others, axis=1, keepdims=True)
+    filters = [*np.vander(points, _TAPS, increasing=True) / divisors, last[-_TAPS:]]
+    products = np.transpose([*np.vander(points, _OUTPUTS, increasing=True), last[-_OUTPUTS:]])
+    return tuple(tuple(tuple(map(float, row)) for row in matrix) for matrix in (patches, filters, products))
+
+
+_OF_PATCHES, _OF_FILTERS, _OF_PRODUCTS = _transforms()
+
+
+def _transformed(matrix: Any, square: ct.Tile) -> ct.Tile:
+    """Applies `matrix` to the first two axes of `square`, and merges them."""
+    left, (side, _, lanes) = ct.astile(matrix, dtype=ct.float32), square.shape
+    count = left.shape[0]
+    half = ct.mma(left, square, ct.zeros((side, count, lanes), ct.float32))
+    whole = ct.mma(left, half.reshape((side, -1)), ct.zeros((count, count * lanes), ct.float32))
+    return whole.reshape((-1, lanes))
+
+
+def _place(patch: ct.Tile, height: ct.Tile, width: ct.Tile) -> tuple[Any, Any, Any]:
+    """A patch's image, and its row and column among that image's patches."""
+    line, column = divmod(patch, ct.cdiv(width, _OUTPUTS))
+    return *divmod(line, ct.cdiv(height, _OUTPUTS)), column
+
+
+def _square(image: ct.Array, number: Any, top: Any, left: Any, turn: Any, side: int) -> ct.Tile:
+    """One turn's channels of `side` by `side` pixels, with zeros outside the image."""
+    square = ct.zeros((side, side, _DEPTH), ct.float32)
+    for y in range(max(top, 0), min(top + side, image.shape[1]) if number < image.shape[0] else 0):
+        for x in range(max(left, 0), min(left + side, image.shape[2])):
+            pixel = loading.matrix(image, (number, y, x, turn), (1, _DEPTH), (2, 3))
+            square = ct.insert(square, (y - top, x - left, 0), pixel[None].astype(ct.float32))
+    return square
+
+
+@ct.kernel
+def _evaluate_patches(patches: ct.Array, image: ct.Array, plane: Pair, padding: Pair) -> None:
+    """`patches` is `[blocks, turns, points, patches of a block, channels of a turn]`."""
+    ct.require(patches.shape[4] == _DEPTH)
+    (block, row), (number, down, across) = divmod(ct.bid(0), patches.shape[3]), _place(ct.bid(0), *plane)
+    top, left = down * _OUTPUTS - padding[0], across * _OUTPUTS - padding[1]
+    for turn in range(patches.shape[1]):
+        values = _transformed(_OF_PATCHES, _square(image, number, top, left, turn, _SIDE))
+        ct.store(patches, (block, turn, 0, row, 0), values.reshape((1, 1, _POINTS, 1, _DEPTH)))
+
+
+def _filters(weight: ct.Array, panel: ct.Tile, turn: ct.Tile) -> ct.Tile:
+    """`weight` is `[O, C * 9]` or `[O, 9, C]`. It gives `[3, 3, channels * outputs]`."""
+    if weight.ndim == 2:
+        columns = loading.matrix(weight, (panel, turn), (_WIDTH, _DEPTH * _TAPS**2), (0, 1)).transpose()
+        taps = loading.kept(columns.astype(ct.float32)).reshape((_DEPTH, -1, _WIDTH)).permute((1, 0, 2))
+    else:
+        block = ct.load(weight, (panel, 0, turn), (_WIDTH, _TAPS**2, _DEPTH))
+        taps = loading.kept(block.permute((1, 2, 0)).astype(ct.float32))
+    return taps.reshape((_TAPS, _TAPS, -1))
+
+
+@ct.kernel
+def _multiply(
+    out: ct.Array,
+    spoiled: ct.Array,
+    patches: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    rows: ct.Constant[int],
+) -> None:
+    """A block takes `rows` patches and a panel of filters. `out` is `[N, H, W, O]`."""
+    ct.require((patches.shape[2] == _POINTS) & (patches.shape[3] == rows) & (patches.shape[4] == _DEPTH))
+    block, panel = ct.bid(1), ct.bid(0)
+    total = ct.zeros((_POINTS, rows, _WIDTH), ct.float32)
+    for turn in range(patches.shape[1]):
+        filters = _transformed(_OF_FILTERS, _filters(weight, panel, turn))
+        own = ct.load(patches, (block, turn, 0, 0, 0), (1, 1, _POINTS, rows, _DEPTH))
+        total = ct.mma(own.reshape((_POINTS, rows, _DEPTH)), filters.reshape((_POINTS, _DEPTH, -1)), total)
+    zeros = ct.zeros((1, _WIDTH), ct.float32)
+    for row in range(rows):
+        number, down, across = _place(block * rows + row, *out.shape[1:3])
+        if number < out.shape[0]:
+            square = ct.extract(total, (0, row, 0), (_POINTS, 1, _WIDTH)).reshape((_SIDE, _SIDE, _WIDTH))
+            pixels = _transformed(_OF_PRODUCTS, square)
+            # Every point reaches the first pixel, if only times zero, so this keeps any NaN.
+            zeros += ct.extract(pixels, (0, 0), (1, _WIDTH)) * 0
+            _store(out, (number, down, across, panel), pixels, bias)
+    ct.store(spoiled, (block, panel), ct.sum(zeros))
+
+
+def _store(out: ct.Array, place: tuple[Any, ...], pixels: ct.Tile, bias: ct.Array | None) -> None:
+    if bias is not None:
+        pixels += ct.load(bias, place[3], _WIDTH).astype(ct.float32)
+    ct.store(out, place, pixels.astype(out.dtype).reshape((1, _OUTPUTS, _OUTPUTS, _WIDTH)))
+
+
+@ct.kernel
+def _repair(
+    out: ct.Array,
+    spoiled: ct.Array,
+    image: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    rows: ct.Tile,
+    padding: Pair,
+) -> None:
+    """The transforms spread an infinity or a NaN over its patch, so such a block is done again directly."""
+    block, panel = ct.bid(1), ct.bid(0)
+    for row in range(0 if ct.load(spoiled, (block, panel), ()) == 0 else rows):
+        number, down, across = _place(block * rows + row, *out.shape[1:3])
+        top, left = down * _OUTPUTS - padding[0], across * _OUTPUTS - padding[1]
+        if number < out.shape[0]:
+            pixels = ct.zeros((_OUTPUTS**2, _WIDTH), ct.float32)
+            for turn in range(ct.cdiv(image.shape[3], _DEPTH)):
+                taps = _filters(weight, panel, turn).reshape((-1, _WIDTH))
+                for tap in range(_TAPS**2):
+                    square = _square(image, number, top + tap // _TAPS, left + tap % _TAPS, turn, _OUTPUTS)
+                    own = ct.extract(taps, (tap, 0), (_DEPTH, _WIDTH))
+                    pixels = ct.mma(square.reshape((-1, _DEPTH)), own, pixels)
+            _store(out, (number, down, across, panel), pixels, bias)
+
+
+def refusal(call: Call) -> tuple[str, str] | None:
+    settings = {pair(name, call.arguments[name]) for name in ("stride", "dilation")}
+    if (
+        call.tensors["weight"].shape[2:] != (_TAPS, _TAPS)
+        or settings != {(1, 1)}
+        or call.arguments["groups"] > 1
+    ):
+        return Code.TRAIT, "it takes only 3x3 filters, with `stride`, `dilation` and `groups` of 1"
+    return None
+
+
+def speedup(call: Call) -> float:
+    """Over the direct product, counting the transforms and what pads patches and channels."""
+    *batch, _, height, width = call.outputs["y"].shape
+    outputs, channels = call.tensors["weight"].shape[:2]
+    count, panels = _patch_count(math.prod(batch), height, width), math.ceil(outputs / _WIDTH)
+    rows, depth = _height(count, panels, threads.get_num_threads()), math.ceil(channels / _DEPTH) * _DEPTH
+    products = math.ceil(count / rows) * (rows + _FILTER_COST) * depth * panels * _WIDTH
+    work = _POINTS * (products + count * (depth + panels * _WIDTH) * _PATCH_COST)
+    return max(1, call.sizes["M"] * call.sizes["W"]) / max(1, work)
+
+
+def _patch_count(images: int, height: int, width: int) -> int:
+    return images * math.ceil(height / _OUTPUTS) * math.ceil(width / _OUTPUTS)
+
+
+@functools.lru_cache(1024)
+def _height(patches: int, panels: int, thread_count: int) -> int:
+    def time(rows: int) -> int:
+        return math.ceil(math.ceil(patches / rows) * panels / thread_count) * (rows + _FILTER_COST)
+
+    return min(_HEIGHTS, key=time)
+
+
+def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    """`out` is `[N, O, H, W]`, `image` dense `[N, H, W, C]`, and `weight` `[O, C, 3, 3]`."""
+    result = out.transpose(0, 2, 3, 1)
+    count, panels = _patch_count(*result.shape[:3]), math.ceil(len(weight) / _WIDTH)
+    rows = _height(count, panels, threads.get_num_threads())
+    blocks, turns = math.ceil(count / rows), math.ceil(image.shape[3] / _DEPTH)
+    patches = np.empty((blocks, turns, _POINTS, rows, _DEPTH), np.float32, like=image)
+    padding = axes[0].padding, axes[1].padding
+    ct.launch(None, (blocks * rows,), _evaluate_patches, (patches, image, result.shape[1:3], padding))
+    if weight.flags.c_contiguous:
+        filters = weight.reshape(len(weight), image.shape[3] * _TAPS**2)
+    else:
+        filters = kernels.channels_last(weight).reshape(len(weight), _TAPS**2, image.shape[3])
+    spoiled = np.empty((blocks, panels), np.float32, like=image)
+    ct.launch(None, (panels, blocks), _multiply, (result, spoiled, patches, filters, bias, rows))
+    ct.launch(None, (panels, blocks), _repair, (result, spoiled, image, filters, bias, rows, padding))
