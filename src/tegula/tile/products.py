@@ -1,10 +1,13 @@
 """Matrix products."""
 
+import math
+
 from tegula.compiler import dtypes, ir
 from tegula.compiler.builder import current
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import TileTypeError
 from tegula.compiler.ir import Value
+from tegula.compiler.ranges import value_range
 from tegula.tile import shapes
 from tegula.tile.core import Tile, common_dtype, common_shape, converted, spread, value_of
 from tegula.tile.factories import zeros
@@ -84,7 +87,7 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
     """`acc + (x * x_scale) @ (y * y_scale)`, where each scale covers a group of neighbours along K.
 
     `x_scale` is (M, groups), `y_scale` is (groups, N), and `acc` is float32. Besides the small floats,
-    the operands may be int8, uint8 or int16: each group is then an exact integer dot product.
+    the operands may be int8, uint8 or int16: they then multiply as integers, and no sum wraps.
 
     >>> codes = ct.ones((8, 1), ct.uint8)
     >>> steps = ct.astile(((0.5,), (2.0,)), dtype=ct.float32)
@@ -110,6 +113,11 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
         raise TileTypeError(f"mma_scaled accumulates in float32, got {left.dtype} operands and {start.dtype}")
     scales = x_scale.astype(dtypes.float32), y_scale.astype(dtypes.float32)
     fewer, groups = sorted((x_scale.shape[-1], y_scale.shape[-2]))
+    if not left.dtype.is_float:
+        # Back ends sum a group in int32, so one that could overflow is cut up.
+        largest = math.prod(max(map(abs, value_range(operand))) for operand in (left, right))
+        while depth // groups * largest >= 2**31 and depth // groups % 2 == 0:
+            groups *= 2
     if left.dtype.is_float or groups % fewer or depth // groups % 4:
         return mma(
             x.astype(dtypes.float32) * _repeated(scales[0], -1, depth),

@@ -148,3 +148,20 @@ def test_halves_accumulate_in_float32():
 def test_a_product_over_no_depth_is_zero():
     found = multiply(np.zeros((5, 0), np.float32), np.zeros((0, 7), np.float32), (6, 16, 8), np.float32)
     np.testing.assert_array_equal(found, 0)
+
+
+@ct.kernel
+def scaled_words(out, x, y, table: ct.Constant[tuple | None]):
+    right = ct.load(y, (0, 0), (32, 16))
+    right = right if table is None else ct.lookup(ct.astile(table, dtype=ct.int16), right.astype(ct.uint8))
+    x_scale, y_scale = ct.ones((2, 1), ct.float32), ct.ones((1, 16), ct.float32)
+    zeros = ct.zeros((2, 16), ct.float32)
+    ct.store(out, (0, 0), ct.mma_scaled(ct.load(x, (0, 0), (2, 32)), x_scale, right, y_scale, zeros))
+
+
+@pytest.mark.parametrize("table", [None, (-300, *range(8170, 8185))], ids=["any", "table"])
+def test_a_scaled_group_too_large_for_int32_does_not_wrap(table, backend, rng):
+    x, y = rng.integers(32000, 32768, (2, 32), np.int16), rng.integers(30000, 32768, (32, 16), np.int16)
+    out = np.empty((2, 16), np.float32)
+    ct.launch(None, (1,), scaled_words, (out, x, y, table))
+    np.testing.assert_allclose(out, x.astype(float) @ (y if table is None else np.array(table)[y % 16]), 1e-6)

@@ -99,7 +99,11 @@ def lookup(target: Target, table: Val, codes: Val) -> Val:
     """`table[codes % 16]`, for a table of 16 lanes and codes of one byte."""
     code, count = table.code, codes.ty.lanes
     codes &= 15
-    if table.ty.bits == 8 and count % 16 == 0 and (target.has("ssse3") or target.has("neon")):
+    shuffles_bytes = count % 16 == 0 and (target.has("ssse3") or target.has("neon"))
+    if table.ty.bits == 16 and shuffles_bytes:
+        low, high = (lookup(target, table.view(U8).pick(range(byte, 32, 2)), codes) for byte in (0, 1))
+        return low.pick([lane // 2 + lane % 2 * count for lane in range(2 * count)], high).view(table.ty)
+    if table.ty.bits == 8 and shuffles_bytes:
         width = next(width for width in (64, 32, 16) if width <= target.lanes(8) and count % width == 0)
         shuffle = _x86(8 * width, "ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512")
         name = shuffle if target.is_x86 else "llvm.aarch64.neon.tbl1.v16i8"

@@ -135,15 +135,18 @@ class _Multiplication:
         )
 
     def _quads(self, at: Index, column: Index, count: int) -> list[Val]:
-        lanes = range(_QUAD * self.lanes)
+        lanes = order = list(range(_QUAD * self.lanes))
+        if self.dot.depth < _QUAD and self.product.y.dtype.itemsize == 2:
+            # Words that are made from bytes come out of each half of 16 bytes, so a half holds one pair.
+            order = sorted(lanes, key=lambda lane: (lane // 16, lane % _QUAD // 2))
         indices = (
-            at.plus([lane % _QUAD for lane in lanes]),
-            column.plus([min(lane // _QUAD, count - 1) for lane in lanes]),
+            at.plus([lane % _QUAD for lane in order]),
+            column.plus([min(lane // _QUAD, count - 1) for lane in order]),
         )
         quads = self.product.matrix(self.product.y)(indices)
         if self.dot.depth == _QUAD:
             return [quads.to(self.dot.element)]
-        pairs = [[lane for lane in lanes if lane % _QUAD // 2 == half] for half in (0, 1)]
+        pairs = [[lane for lane in lanes if order[lane] % _QUAD // 2 == half] for half in (0, 1)]
         if quads.ty.bits == 16:
             return [quads.pick(pair).to(I16) for pair in pairs]
         # Widening in place is one byte shuffle, where a conversion would have to cross the vector's halves.

@@ -25,33 +25,35 @@ _ROW_STAGGER = 64
 _PREFETCH_BYTES = 1024
 
 
-class _Term(NamedTuple):
-    """`(table[code] - zero) * factor`, where the table holds unsigned bytes. None is the code itself."""
+class _Values(NamedTuple):
+    """A code's value is `(table[code] - zero) * factor`. Without a table, it is the code that counts."""
 
     table: tuple[int, ...] | None
     zero: int
     factor: float
+    is_wide: bool = False
+    """The table holds int16, not unsigned bytes."""
 
 
 @functools.cache
-def _terms(layout: Layout, tolerance: float) -> tuple[_Term, ...]:
-    """They add up to a code's value, within a relative `tolerance`. Smaller entries multiply faster."""
+def _values(layout: Layout, tolerance: float) -> _Values:
+    """The smallest whole numbers within a relative `tolerance`, since smaller ones multiply faster."""
     if layout.table is None:
-        return (_Term(None, layout.zero, 1.0),)
-    rest = np.array(layout.table)
-    allowed, terms = tolerance * np.linalg.norm(rest), list[_Term]()
-    while np.linalg.norm(rest) > allowed:
-        # The best table of 5 bits that is fine enough, else of 6, 7 or 8.
-        for largest in (31, 63, 127, 255):
-            factors = np.ptp(rest) / np.arange(1, largest - 1, 1 / 16)
-            wholes = np.rint(rest / factors[:, None])
-            errors = np.linalg.norm(rest - wholes * factors[:, None], axis=1)
-            if errors.min() <= allowed:
-                break
-        whole, factor = wholes[errors.argmin()], float(factors[errors.argmin()])
-        rest = rest - whole * factor
-        terms.append(_Term(tuple(int(entry) for entry in whole - whole.min()), -int(whole.min()), factor))
-    return tuple(terms)
+        return _Values(None, layout.zero, 1.0)
+    table = np.array(layout.table)
+    for largest in (31, 63, 127, 255, 2047, 8191, 16383):
+        is_wide = largest > 255
+        reach = abs(table).max() if is_wide else np.ptp(table)
+        factors = reach / np.arange(1, largest - 1, 1 / 4 if is_wide else 1 / 16)
+        wholes = np.rint(table / factors[:, None])
+        errors = np.linalg.norm(table - wholes * factors[:, None], axis=1)
+        if errors.min() <= tolerance * np.linalg.norm(table):
+            break
+    whole = wholes[errors.argmin()]
+    zero = 0 if is_wide else -int(whole.min())
+    return _Values(
+        tuple(int(entry) + zero for entry in whole), zero, float(factors[errors.argmin()]), is_wide
+    )
 
 
 @ct.kernel
@@ -121,20 +123,18 @@ class _OnIntegers:
         self, total: ct.Tile, rows: Arrays, fields: Fields[ct.Array], row: Any, panel: Any, turn: Any
     ) -> ct.Tile:
         (codes, steps, sums), layout, span, height = rows, self.layout, self.span, self.tile[0]
-        terms = ct.static_eval(_terms(layout, self.tolerance))
+        table, zero, factor, is_wide = ct.static_eval(_values(layout, self.tolerance))
         ahead = ct.cdiv(_PREFETCH_BYTES * 8, span * PANEL * layout.bits)
         tiles.prefetch_block(layout, fields, panel, turn + ahead, span)
         block = tiles.load_block(layout, fields, panel, turn, span)
         left = ct.load(codes, (row, turn), (height, span))
         left_steps = ct.load(steps, (row, turn), (height, span // self.group))
-        for table, _, factor in terms:
-            right = block.codes if table is None else ct.lookup(ct.astile(table, dtype=ct.uint8), block.codes)
-            total = ct.mma_scaled(
-                left, left_steps, right, block.scales if factor == 1 else block.scales * factor, total
-            )
-        offsets, zero = block.offsets, ct.static_eval(sum(term.zero * term.factor for term in terms))
+        right, scales, offsets = block
+        if table is not None:
+            right = ct.lookup(ct.astile(table, dtype=ct.int16 if is_wide else ct.uint8), right)
+        total = ct.mma_scaled(left, left_steps, right, scales if factor == 1 else scales * factor, total)
         if zero != 0:
-            offsets = block.scales * -zero if offsets is None else offsets - block.scales * zero
+            offsets = scales * (-zero * factor) if offsets is None else offsets - scales * (zero * factor)
         if offsets is None:
             return total
         count = span // self.summed
@@ -175,13 +175,15 @@ def _configs(shape: Shape) -> list[Config]:
 def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform: Platform) -> float:
     """How many times the float32 rate the dot instructions reach, less what scaling each group costs."""
     layout = shape.weight.layout
-    terms = _terms(layout, tolerance)
-    largest = max(terms[0].table or [(1 << layout.bits) - 1])
+    values = _values(layout, tolerance)
+    largest = max(values.table or [(1 << layout.bits) - 1])
     has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(platform.features)
     has_dot = has_vnni or ("dotprod" in platform.features and largest < 128)
     on_bytes = 2.0 if has_dot or largest < 32 else 1.6 if largest < 64 else 1.3 if largest < 128 else 1.15
     scaled_every = min(layout.group, group)
-    return 1.1 * (on_bytes if bits == 8 else 1.2) / len(terms) * scaled_every / (scaled_every + 4)
+    if values.is_wide and bits == 16:
+        scaled_every = min(scaled_every, 2**16 // largest)  # A longer sum could overflow.
+    return 1.1 * (on_bytes if bits == 8 and not values.is_wide else 1.2) * scaled_every / (scaled_every + 4)
 
 
 def _family(name: str, bits: int, group: int, bound: float, tolerance: float) -> Family:
