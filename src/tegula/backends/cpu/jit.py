@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -29,8 +30,10 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(target.switches), opt=2, reloc="pic", codemodel="small", jit=True
+    # Windows has only the older linker, which wants ELF, and can put constants out of the code's 2 GiB reach.
+    suffix, reloc, reach = ("-elf", "static", "large") if target.is_windows else ("", "pic", "small")
+    return llvm.Target.from_triple(target.triple + suffix).create_target_machine(
+        cpu=target.cpu, features=",".join(target.switches), opt=2, reloc=reloc, codemodel=reach, jit=True
     )
 
 
@@ -58,7 +61,7 @@ def _optimized(text: str, target: Target, context: Any) -> Any:
     machine = _machine(target)
     try:
         module = llvm.parse_assembly(text, context)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         _run_passes(module, target)
         # The code generator ends the process if a faulty pass hands it invalid IR.
@@ -84,8 +87,8 @@ def _engine(generation: int) -> Any:
     """An engine keeps some 7 KB of every library that it ever held, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # JITLink maps a library in one piece. The older linker can put constants out of the code's 2 GiB reach.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # JITLink maps a library in one piece, so its code can use short addresses.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 class Library:

@@ -7,8 +7,9 @@ import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import numpy as np
 
-from tegula.errors import SettingError
+from tegula.errors import SettingError, TegulaError
 
 # Each feature that the back end asks about, with the one that it cannot exist without.
 _NEEDS = {
@@ -69,6 +70,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_bits(self) -> int:
         return 512 if self.has("avx512bw") else 256 if self.has("avx2") else 128
 
@@ -111,8 +116,14 @@ class Target:
 def _detected() -> Target:
     triple = llvm.get_process_triple()
     switches = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())
-    baseline = () if triple.startswith("x86_64") else ("+neon",)
-    return Target(triple, llvm.get_host_cpu_name(), (*switches, *baseline))
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM does not report dot products, and knows few of the models that have them. NumPy asks the system.
+        simd = np.show_config("dicts")["SIMD Extensions"]
+        has_dots = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
+        switches += ["+neon", "+dotprod" if has_dots else "-dotprod"]
+    elif not triple.startswith("x86_64"):
+        raise TegulaError(f"Tegula compiles for x86-64 and AArch64, but this process is {triple}")
+    return Target(triple, llvm.get_host_cpu_name(), tuple(switches))
 
 
 @functools.cache
