@@ -1,0 +1,14 @@
+"""Tile IR to Triton source, for NVIDIA and AMD GPUs. Triton and torch are imported only by `open_device`."""
+
+from tegula.backends.device import Device, DeviceError
+
+__all__ = ["open_device"]
+
+
+def open_device(*, allow_software: bool) -> Device:
+    """torch's current GPU. The software device is Triton's interpreter, on the CPU."""
+    try:
+        from tegula.backends.triton import device
+    except ImportError as error:
+        raise DeviceError(f"the triton back end needs `pip install 'tegula[triton]'`: {error}") from error
+    return device.open_device(allow_software)

@@ -1,0 +1,289 @@
+"""Writes the body of a Triton kernel, op by op."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+from collections.abc import Callable, Sequence
+
+from tegula.backends.triton import memory, products, shapes
+from tegula.backends.triton.elementwise import apply, cast
+from tegula.backends.triton.reports import Faults
+from tegula.backends.triton.tiles import (
+    Code,
+    Tile,
+    constant,
+    held_axis,
+    positions,
+    stored_dtype,
+    type_name,
+    whole,
+)
+from tegula.compiler import dtypes, ir, semantics
+from tegula.compiler.dtypes import DType
+from tegula.compiler.errors import Location
+from tegula.compiler.ir import Block, Op, Value
+
+_IGNORED = ("prefetch", "assume")
+_NEEDS_SOUND_CHECKS = memory.ACCESSES | {"memory_at", "print", "if", "for", "while"}
+
+
+def _origin(location: Location | None) -> str:
+    if location is None:
+        return ""
+    text = f"{location.function}: {linecache.getline(location.file, location.line).strip()}"
+    return "".join(letter if letter.isascii() and letter.isprintable() else "?" for letter in text)[:100]
+
+
+class Lowering:
+    def __init__(
+        self, kernel: ir.Kernel, code: Code, sites: Sequence[Op], parameters: Sequence[Tile]
+    ) -> None:
+        self.kernel, self.code = kernel, code
+        self.tiles: dict[Value, Tile] = dict(zip(kernel.entry.params, parameters, strict=True))
+        self.functions: dict[tuple[str, ...], str] = {}
+        """The name of each combining function, by its parameters and lines."""
+        self.constants = bytearray()
+        """The constant tiles, which the kernel reads from memory."""
+        self._tables: dict[Value, Tile] = {}
+        self._faults, self._barriers = Faults(code, sites), memory.Barriers(kernel)
+        self._is_ordered = any(op.kind == "fence" for op in kernel.body.walk())
+
+    def run(self) -> None:
+        self._block(self.kernel.entry)
+        self._block(self.kernel.body)
+        self._faults.settle()
+
+    def _block(self, block: Block) -> list[Tile]:
+        for op in block.ops:
+            if op.kind in _IGNORED:
+                continue
+            if block is self.kernel.body and op.kind in _NEEDS_SOUND_CHECKS:
+                self._faults.settle()
+            self.code.origin = _origin(op.location)
+            if op.kind in memory.ACCESSES:
+                self._barriers.before(self.code, op)
+            found = self._op(op, [self.tiles[operand] for operand in op.operands])
+            self.tiles.update(
+                zip(op.results, [found] if isinstance(found, Tile) else found or (), strict=True)
+            )
+        return [self.tiles[result] for result in block.results]
+
+    def _op(self, op: Op, operands: list[Tile]) -> Tile | Sequence[Tile] | None:
+        code, x = self.code, next(iter(operands), Tile("", dtypes.bool_))
+        if op.kind in semantics.ELEMENTWISE:
+            return apply(code, op.kind, *operands, dtype=op.result.dtype)
+        match op.kind:
+            case "iota":
+                return positions(op.result.shape, 0)
+            case "bid":
+                return Tile(f"bid{op.attrs['axis']}", dtypes.int32)
+            case "num_blocks":
+                return Tile(f"blocks{op.attrs['axis']}", dtypes.int32)
+            case "broadcast":
+                return shapes.broadcast(x, op.result.shape)
+            case "reshape":
+                return shapes.reshape(code, x, op.result.shape)
+            case "permute":
+                return shapes.permute(code, x, op.attrs["axes"])
+            case "extract":
+                return shapes.extract(code, x, operands[1:], op.result.shape)
+            case "insert":
+                return shapes.insert(code, x, operands[1], operands[2:])
+            case "cat":
+                return shapes.cat(code, operands, op.attrs["axis"])
+            case "repack":
+                return shapes.repack(code, x, op.result.dtype)
+            case "mma_scaled":
+                return products.scaled_product(code, op, *operands)
+            case "check" | "print":
+                getattr(self._faults, op.kind)(op, *operands)
+                return None
+        handler: Callable[..., Tile | Sequence[Tile] | None] = getattr(self, f"_{op.kind}")
+        return handler(op, *operands)
+
+    def _const(self, op: Op) -> Tile:
+        values, dtype, shape = op.attrs["value"], op.result.dtype, op.result.shape
+        if values.tobytes() == values.flat[:1].tobytes() * values.size:
+            return constant(values.flat[:1].reshape(()), dtype, shape)
+        self.constants += bytes(-len(self.constants) % 16)
+        pointer = f"tl.pointer_type({type_name(stored_dtype(dtype))})"
+        table = self._tables[op.result] = self.code.define(
+            f"(constants + {len(self.constants)}).to({pointer})", dtype
+        )
+        self.constants += values.tobytes()
+        geometry = [stride // values.itemsize for stride in values.copy().strides] + list(shape)
+        window = memory.window(self.code, shape, table, *(constant(x, dtypes.int64) for x in (0, *geometry)))
+        return memory.load(self.code, window[0], memory.all_of(self.code, window[1]), constant(0, dtype))
+
+    def _lookup(self, op: Op, table: Tile, codes: Tile) -> Tile:
+        places = apply(self.code, "and", cast(self.code, codes, dtypes.int32), 15)
+        if address := self._tables.get(op.operands[0]):
+            return memory.load(self.code, memory.moved(self.code, address, places), None, table)
+        return shapes.pick(self.code, table, places)
+
+    def _narrowed(self, value: Value, dtype: DType) -> Tile:
+        """Rearranges the narrow floats themselves, so that Triton can feed a load straight to a dot."""
+        if value.kind != "cast" and value.op is not None:
+            rest = (self.tiles[operand] for operand in value.operands[1:])
+            tile = self._op(value.op, [self._narrowed(value.operands[0], dtype), *rest])
+            assert isinstance(tile, Tile)
+            return tile
+        source = self.tiles[value.operands[0]]
+        return source if source.dtype is dtype else cast(self.code, self.tiles[value], dtype)
+
+    def _mma(self, op: Op, x: Tile, y: Tile, acc: Tile) -> Tile:
+        if not acc.dtype.is_float:
+            return products.integer_product(self.code, op, x, y, acc)
+        if (dtype := products.operand_dtype(op)) is not x.dtype:
+            x, y = (self._narrowed(operand, dtype) for operand in op.operands[:2])
+        return products.float_product(self.code, x, y, acc)
+
+    def _reduce(self, op: Op, *operands: Tile) -> list[Tile]:
+        """Scans too. Scalars that the region takes from outside travel through it as further tiles."""
+        code, region, axis, count = self.code, op.regions[0], op.attrs["axis"], len(op.results)
+        tiles, identities, shape = list(operands[:count]), operands[count:], operands[0].shape
+        if shape[axis] > 1:
+            inputs = dict.fromkeys([*(x for inner in region.ops for x in inner.operands), *region.results])
+            outer = [x for x in inputs if x.block is not region and self.tiles[x].number is None]
+            if op.kind == "reduce" or op.attrs["reverse"]:
+                tiles = [
+                    shapes.without_padding(code, x, axis, i) for x, i in zip(tiles, identities, strict=True)
+                ]
+            texts = [x.full for x in tiles] + [shapes.broadcast(self.tiles[x], shape).full for x in outer]
+            names = [code.name() for _ in texts]
+            inputs_text = texts[0] if len(texts) == 1 else f"({', '.join(texts)})"
+            words = f"{inputs_text}, {held_axis(shape, axis)}, {self._function(region, outer)}"
+            if op.kind == "reduce":
+                code.line(f"{', '.join(names)} = tl.reduce({words})")
+            else:
+                code.line(f"{', '.join(names)} = tl.associative_scan({words}, reverse={op.attrs['reverse']})")
+            tiles = [whole(name, x.dtype, x.shape) for name, x in zip(names, op.results, strict=False)]
+        # Triton starts from the first element, which differs where that is NaN or -0.0.
+        self.tiles.update(zip(region.params, [*identities, *tiles], strict=True))
+        return [dataclasses.replace(x, shape=op.results[0].shape) for x in self._block(region)]
+
+    _scan = _reduce
+
+    def _function(self, region: Block, outer: Sequence[Value]) -> str:
+        count = len(region.results)
+        code, tiles = self.code, self.tiles
+        self.code, self.tiles = Code(), dict(tiles)
+        earlier, later = ([f"{side}{place}" for place in range(count + len(outer))] for side in "ab")
+        names = [*earlier[:count], *later[:count], *earlier[count:]]
+        self.tiles.update(
+            (x, Tile(name, x.dtype)) for x, name in zip([*region.params, *outer], names, strict=True)
+        )
+        self.code.line(f"return {', '.join([*map(str, self._block(region)), *earlier[count:]])}")
+        key = (", ".join(earlier + later), *self.code.finish()[0])
+        self.code, self.tiles = code, tiles
+        return self.functions.setdefault(key, f"combine{len(self.functions)}")
+
+    def _mask(self, flags: Sequence[Tile]) -> Tile | None:
+        return memory.all_of(self.code, [*flags, *self._faults.conditions])
+
+    def _places(self, array: Tile, offsets: Tile, mask: Tile) -> tuple[Tile, Tile | None]:
+        flags = [mask, *memory.unpadded(self.code, offsets.shape)]
+        return memory.moved(self.code, array, offsets), self._mask(flags)
+
+    def _memory_at(self, op: Op, table: Tile, index: Tile) -> Tile:
+        place = dataclasses.replace(memory.moved(self.code, table, index), dtype=dtypes.int64)
+        address = memory.load(self.code, place, self._mask([]), constant(0, dtypes.int64))
+        return self.code.define(
+            f"{address}.to(tl.pointer_type({type_name(stored_dtype(table.dtype))}))", table.dtype
+        )
+
+    def _load(self, op: Op, *window: Tile) -> Tile:
+        address, flags = memory.window(self.code, op.result.shape, *window)
+        padding = constant(op.attrs["padding"], op.result.dtype)
+        return memory.load(self.code, address, self._mask(flags), padding, is_volatile=self._is_ordered)
+
+    def _store(self, op: Op, *operands: Tile) -> None:
+        address, flags = memory.window(self.code, operands[-1].shape, *operands[:-1])
+        memory.store(self.code, address, self._mask(flags), operands[-1])
+
+    def _gather(self, op: Op, array: Tile, offsets: Tile, mask: Tile, padding: Tile) -> Tile:
+        return memory.load(
+            self.code, *self._places(array, offsets, mask), padding, is_volatile=self._is_ordered
+        )
+
+    def _scatter(self, op: Op, array: Tile, offsets: Tile, mask: Tile, tile: Tile) -> None:
+        memory.store(self.code, *self._places(array, offsets, mask), tile)
+
+    def _atomic(self, op: Op, array: Tile, offsets: Tile, mask: Tile, *updates: Tile) -> Tile:
+        order = "acq_rel" if self._is_ordered else "relaxed"
+        return memory.atomic(
+            self.code, op.attrs["update"], *self._places(array, offsets, mask), updates, order
+        )
+
+    def _fence(self, op: Op) -> None:
+        """Triton has no fence, but an atomic that acquires and releases is one."""
+        self._barriers.add(self.code)
+        self.code.line('tl.atomic_xchg(spare, 0, sem="acq_rel")')
+        self._barriers.add(self.code)
+
+    def _assign(self, names: Sequence[str], tiles: Sequence[Tile], values: Sequence[Value]) -> None:
+        texts = [x.text if value.type.is_memory else x.full for x, value in zip(tiles, values, strict=True)]
+        if names:
+            self.code.line(f"{', '.join(names)} = {', '.join(texts)}")
+
+    def _new_variables(self, values: Sequence[Value]) -> tuple[list[str], list[Tile]]:
+        names = [self.code.name() for _ in values]
+        return names, [whole(name, x.dtype, x.shape) for name, x in zip(names, values, strict=True)]
+
+    def _if(self, op: Op, condition: Tile) -> list[Tile]:
+        names, results = self._new_variables(op.results)
+        before, after = self._barriers.pending, frozenset[tuple[Value | None, bool]]()
+        for header, arm in zip((f"if {condition}:", "else:"), op.regions, strict=True):
+            self._barriers.pending = before
+            if arm.ops or names or arm is op.regions[0]:
+                with self.code.block(header):
+                    self._assign(names, self._block(arm), op.results)
+            after |= self._barriers.pending
+        self._barriers.pending = after
+        return results
+
+    def _enter_loop(
+        self, op: Op, values: Sequence[Value], initial: Sequence[Tile]
+    ) -> tuple[list[str], list[Tile]]:
+        names, tiles = self._new_variables(values)
+        if len(names) > 1:
+            # Triton finds what a loop carries by identity, and misses `a, b = b, c` if a and b start as one.
+            initial = [
+                dataclasses.replace(x, text=f"tl.where(True, {x}, {x})") if x.text.isidentifier() else x
+                for x in initial
+            ]
+        self._assign(names, initial, values)
+        self._barriers.pending |= self._barriers.accesses(op.regions[0].walk())
+        return names, tiles
+
+    def _turn(self, op: Op, names: Sequence[str], parameters: Sequence[Tile]) -> None:
+        body, before = op.regions[0], self._barriers.pending
+        self._faults.is_possible |= any(inner.kind == "check" for inner in body.walk())
+        self.tiles.update(zip(body.params, parameters, strict=True))
+        self._assign(names, self._block(body), body.results)
+        self._barriers.pending |= before
+
+    def _for(self, op: Op, start: Tile, stop: Tile, step: Tile, *initial: Tile) -> list[Tile]:
+        code, turn, dtype = self.code, self.code.name("turn"), type_name(start.dtype)
+        names, tiles = self._enter_loop(op, op.results, initial)
+        for running in self._faults.conditions:
+            stop = apply(code, "select", running, stop, start)
+        if step.number == 1 and start.dtype in (dtypes.int32, dtypes.int64):
+            bounds, index = f"{start}, {stop}", f"tl.cast({turn}, {dtype})"
+        else:
+            bounds = f"0, count_turns({start}, {stop}, {step})"
+            index = f"{start} + tl.cast({turn}, {dtype}) * {step}"
+        touched = self._barriers.accesses(op.regions[0].walk())
+        # Loads that are issued turns ahead would overtake the stores.
+        is_serial = self._is_ordered or any((array, not writes) in touched for array, writes in touched)
+        with code.block(f"for {turn} in tl.range({bounds}{', num_stages=1' * is_serial}):"):
+            self._turn(op, names, [code.define(index, start.dtype), *tiles])
+        return tiles
+
+    def _while(self, op: Op, *initial: Tile) -> list[Tile]:
+        names, tiles = self._enter_loop(op, op.operands, initial)
+        self._faults.is_possible |= any(inner.kind == "check" for inner in op.regions[0].walk())
+        with self.code.block(f"while {' & '.join(map(str, [tiles[0], *self._faults.conditions]))}:"):
+            self._turn(op, names, tiles[1:])
+        return tiles[1:]

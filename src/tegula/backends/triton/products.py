@@ -1,0 +1,129 @@
+"""Matrix products: on tensor cores where the operands' values allow it, and never less exact than the IR."""
+
+from __future__ import annotations
+
+import math
+
+from tegula.backends.triton import shapes
+from tegula.backends.triton.elementwise import apply, cast, combine
+from tegula.backends.triton.tiles import Code, Tile, constant, padded, type_name
+from tegula.compiler import dtypes, ir
+from tegula.compiler.dtypes import DType
+from tegula.compiler.ir import Value
+from tegula.compiler.ranges import value_range
+
+# Every value of the key is also one of the type that tensor cores take for it.
+_TENSOR_CORE_TYPES = {
+    dtypes.float16: dtypes.float16,
+    dtypes.bfloat16: dtypes.bfloat16,
+    dtypes.tfloat32: dtypes.tfloat32,
+    dtypes.float8_e4m3fn: dtypes.float16,
+    dtypes.float8_e5m2: dtypes.float16,
+    dtypes.float4_e2m1fn: dtypes.float16,
+}
+_LEAST_DEPTH, _LEAST_BYTE_DEPTH = 16, 32
+_LEAST_SIDE = 8
+_MOST_OUTER_PRODUCTS = 1 << 14
+
+
+def narrow_origin(value: Value) -> Value | None:
+    """The narrow floats of which `value` is a widened and rearranged copy."""
+    while value.kind in ir.SHAPE_OPS or (value.kind == "cat" and len(value.operands) == 1):
+        value = value.operands[0]
+    is_widened = value.kind == "cast" and value.operands[0].dtype in _TENSOR_CORE_TYPES
+    return value.operands[0] if is_widened else None
+
+
+def operand_dtype(op: ir.Op) -> DType:
+    """The narrowest type that holds both operands of a float product exactly."""
+    origins = [narrow_origin(operand) for operand in op.operands[:2]]
+    left, right = (_TENSOR_CORE_TYPES[origin.dtype] if origin else None for origin in origins)
+    return left if left is not None and left is right else op.operands[0].dtype
+
+
+def _is_thin(x: Tile, y: Tile) -> bool:
+    """Whether multiplying and summing beats a dot, which would be mostly padding."""
+    (*batch, rows, depth), columns = x.shape, y.shape[-1]
+    if 1 in (rows, depth, columns):
+        return True
+    is_few = math.prod(map(padded, (*batch, rows, depth, columns))) <= _MOST_OUTER_PRODUCTS
+    return is_few and (padded(depth) < _LEAST_DEPTH or min(padded(rows), padded(columns)) < _LEAST_SIDE)
+
+
+def _by_summing(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+    (*batch, rows, depth), columns = x.shape, y.shape[-1]
+    shape = (*batch, rows, depth, columns)
+    left = shapes.reshape(code, cast(code, x, acc.dtype), (*batch, rows, depth, 1))
+    right = shapes.reshape(code, cast(code, y, acc.dtype), (*batch, 1, depth, columns))
+    terms = apply(code, "mul", shapes.broadcast(left, shape), shapes.broadcast(right, shape))
+    return apply(code, "add", acc, shapes.sum_along(code, terms, len(shape) - 2))
+
+
+def _deepened(code: Code, x: Tile, axis: int, least: int) -> str:
+    """Zeros go between the elements along K. Both operands get them in the same places."""
+    text, held = shapes.without_padding(code, x, axis, 0).full, x.held
+    place = len(held) - len(x.shape) + axis
+    while held[place] < least:
+        text = f"tl.join({text}, tl.full({held}, 0, {type_name(x.dtype)}))"
+        if place < len(held) - 1:
+            text = f"tl.permute({text}, {(*range(place + 1), len(held), place + 1)})"
+        held = shapes.resized(held, place, 2 * held[place])
+        text = code.let(f"tl.reshape({text}, {held})")
+    return text
+
+
+def _dot(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+    rank, least = len(x.shape), _LEAST_BYTE_DEPTH if x.dtype is dtypes.int8 else _LEAST_DEPTH
+    words = [_deepened(code, x, rank - 1, least), _deepened(code, y, rank - 2, least), acc.full]
+    if x.dtype.is_float and x.dtype.itemsize > 2:
+        words.append("input_precision=TFLOAT32" if x.dtype is dtypes.tfloat32 else 'input_precision="ieee"')
+    if acc.dtype is not dtypes.float32:
+        words.append(f"out_dtype={type_name(acc.dtype)}")
+    return code.define(f"tl.dot({', '.join(words)})", acc.dtype, acc.shape)
+
+
+def float_product(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+    return (_by_summing if _is_thin(x, y) else _dot)(code, x, y, acc)
+
+
+def _digits(code: Code, x: Tile, value: Value) -> list[Tile]:
+    """Tensor cores multiply only signed bytes, so a larger number is written in base 128."""
+    (low, high), digits = value_range(value), []
+    while low < -128 or high > 127:
+        digits.append(cast(code, apply(code, "and", x, 127), dtypes.int8))
+        x, low, high = apply(code, "shr", x, 7), low >> 7, high >> 7
+    return [*digits, cast(code, x, dtypes.int8)]
+
+
+def integer_product(code: Code, op: ir.Op, x: Tile, y: Tile, acc: Tile) -> Tile:
+    if _is_thin(x, y):
+        return _by_summing(code, x, y, acc)
+    zero = constant(0, dtypes.int32, acc.shape)
+    lefts, rights = _digits(code, x, op.operands[0]), _digits(code, y, op.operands[1])
+    for power in range(len(lefts) + len(rights) - 1):
+        total = zero if power else acc
+        for place, left in enumerate(lefts):
+            if 0 <= power - place < len(rights):
+                total = _dot(code, left, rights[power - place], total)
+        acc = combine(code, f"{acc} + ({total} << {7 * power})", acc.dtype, acc, total) if power else total
+    return acc
+
+
+def scaled_product(code: Code, op: ir.Op, x: Tile, y: Tile, acc: Tile, across: Tile, down: Tile) -> Tile:
+    """The groups along K become a batch of integer products."""
+    (rows, depth), (groups, columns), batch = x.shape[-2:], down.shape[-2:], math.prod(x.shape[:-2])
+    size, count = depth // groups, batch * groups
+    left = shapes.permute(code, shapes.reshape(code, x, (batch, rows, groups, size)), (0, 2, 1, 3))
+    products = integer_product(
+        code,
+        op,
+        shapes.reshape(code, left, (count, rows, size)),
+        shapes.reshape(code, y, (count, size, columns)),
+        constant(0, dtypes.int32, (count, rows, columns)),
+    )
+    shape = (batch, groups, rows, columns)
+    across = shapes.permute(code, shapes.reshape(code, across, (batch, rows, groups, 1)), (0, 2, 1, 3))
+    down = shapes.reshape(code, down, (batch, groups, 1, columns))
+    scales = apply(code, "mul", shapes.broadcast(across, shape), shapes.broadcast(down, shape))
+    terms = apply(code, "mul", cast(code, shapes.reshape(code, products, shape), dtypes.float32), scales)
+    return apply(code, "add", acc, shapes.reshape(code, shapes.sum_along(code, terms, 1), acc.shape))

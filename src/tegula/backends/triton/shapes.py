@@ -1,0 +1,178 @@
+"""Ops that move elements. Where padding gets in the way of Triton's own, they fall back on a gather."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from tegula.backends.triton.elementwise import apply, bitcast, cast, combine
+from tegula.backends.triton.tiles import Code, Tile, constant, held_axis, held_shape, padded, positions
+from tegula.compiler import dtypes
+from tegula.compiler.dtypes import DType
+from tegula.compiler.ir import Shape
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def broadcast(x: Tile, shape: Shape) -> Tile:
+    """Triton broadcasts operands by itself, so this only adds axes."""
+    if not x.actual or len(x.actual) == len(held_shape(shape)):
+        return dataclasses.replace(x, shape=shape)
+    is_old = [old > 1 for old, new in zip(x.shape, shape, strict=True) if new > 1]
+    sizes = iter(x.actual)
+    index = ", ".join(":" if old else "None" for old in is_old)
+    return Tile(f"{x}[{index}]", x.dtype, shape, tuple(next(sizes) if old else 1 for old in is_old))
+
+
+def _runs(shape: Shape) -> list[int]:
+    """Merges the axes that have no padding between them. Shapes with equal runs are laid out alike."""
+    runs: list[int] = []
+    for size in shape:
+        if runs and size == padded(size):
+            runs[-1] *= size
+        elif size > 1:
+            runs.append(size)
+    return runs
+
+
+def reshape(code: Code, x: Tile, shape: Shape) -> Tile:
+    is_aligned = _runs(x.shape) == _runs(shape)
+    if not x.actual or (is_aligned and x.held == held_shape(shape)):
+        return dataclasses.replace(x, shape=shape)
+    if is_aligned:
+        return code.define(f"tl.reshape({x.full}, {held_shape(shape)})", x.dtype, shape)
+    terms = (
+        f"{positions(shape, axis)} * {math.prod(shape[axis + 1 :])}"
+        for axis, size in enumerate(shape)
+        if size > 1
+    )
+    number = code.let(" + ".join(terms))
+    runs = _runs(x.shape)
+    steps = [(math.prod(runs[at + 1 :]), math.prod(map(padded, runs[at + 1 :]))) for at in range(len(runs))]
+    terms = (f"{number} // {step} % {size} * {room}" for size, (step, room) in zip(runs, steps, strict=True))
+    return pick(code, x, code.define(" + ".join(terms), dtypes.int32, shape))
+
+
+def _gather(source: str, dtype: DType, index: str, axis: int) -> str:
+    if dtype is dtypes.bool_:
+        return f"(tl.gather({source}.to(tl.int8), {index}, {axis}) != 0)"
+    return f"tl.gather({source}, {index}, {axis})"
+
+
+def _flat(x: Tile) -> str:
+    return x.full if len(x.held) == 1 else f"tl.reshape({x.full}, ({math.prod(x.held)},))"
+
+
+def pick(code: Code, x: Tile, places: Tile) -> Tile:
+    """The elements at `places`, which count through the padded tile in row-major order."""
+    if not places.held:
+        return take(code, x, 0, dataclasses.replace(places, shape=()), 1, places.shape)
+    found = _gather(_flat(x), x.dtype, _flat(places), 0)
+    text = found if len(places.held) == 1 else f"tl.reshape({found}, {places.held})"
+    return code.define(text, x.dtype, places.shape)
+
+
+def take(code: Code, x: Tile, axis: int, start: Tile, size: int, shape: Shape | None = None) -> Tile:
+    """`size` neighbours along `axis`, from `start` on. Those that lie outside `x` hold anything."""
+    shape = resized(x.shape, axis, size) if shape is None else shape
+    if not x.actual:
+        return dataclasses.replace(x, shape=shape)
+    place, length = held_axis(x.shape, axis), padded(x.shape[axis])
+    if size == 1:
+        bits = bitcast(code, x, dtypes.unsigned_like(x.dtype))
+        chosen = apply(code, "select", apply(code, "eq", positions(x.shape, axis), start), bits, 0)
+        found = code.define(f"tl.reduce({chosen.full}, {place}, merge_bits)", bits.dtype, shape)
+        return bitcast(code, found, x.dtype)
+    index = apply(code, "and", apply(code, "add", positions(shape, axis), start), length - 1)
+    return code.define(_gather(x.full, x.dtype, index.full, place), x.dtype, shape)
+
+
+def _placed(code: Code, part: Tile, axis: int, start: Tile, size: int, *, is_aligned: bool) -> Tile:
+    """A tile with `size` on `axis`, that has `part` from `start` on and anything elsewhere."""
+    length, shape = part.shape[axis], resized(part.shape, axis, size)
+    if length == 1 or not part.actual:
+        return broadcast(part, shape)
+    if not is_aligned or length != padded(length):
+        return take(code, part, axis, apply(code, "neg", start), size)
+    row = dataclasses.replace(part, shape=resized(part.shape, axis, 1, length))
+    rows = broadcast(row, resized(part.shape, axis, padded(size) // length, length))
+    return code.define(f"tl.reshape({rows.full}, {held_shape(shape)})", part.dtype, shape)
+
+
+def permute(code: Code, x: Tile, axes: Sequence[int]) -> Tile:
+    shape = tuple(x.shape[axis] for axis in axes)
+    order = tuple(held_axis(x.shape, axis) for axis in axes if x.shape[axis] > 1)
+    if not x.actual or list(order) == sorted(order):
+        return dataclasses.replace(x, shape=shape)
+    return Tile(code.let(f"tl.permute({x}, {order})"), x.dtype, shape, tuple(x.actual[at] for at in order))
+
+
+def _start(code: Code, place: Tile, size: int) -> Tile:
+    return apply(code, "mul", cast(code, place, dtypes.int32), size)
+
+
+def extract(code: Code, x: Tile, places: Sequence[Tile], shape: Shape) -> Tile:
+    for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
+        if size < x.shape[axis]:
+            x = take(code, x, axis, _start(code, place, size), size)
+    return x
+
+
+def insert(code: Code, x: Tile, part: Tile, places: Sequence[Tile]) -> Tile:
+    inside = []
+    for axis, (place, size) in enumerate(zip(places, part.shape, strict=True)):
+        if size < x.shape[axis]:
+            part = _placed(code, part, axis, _start(code, place, size), x.shape[axis], is_aligned=True)
+            number = apply(code, "floordiv", positions(x.shape, axis), size)
+            inside.append(apply(code, "eq", number, cast(code, place, dtypes.int32)))
+    return combine(code, f"tl.where({' & '.join(map(str, inside))}, {part}, {x})", x.dtype, *inside, part, x)
+
+
+def cat(code: Code, parts: Sequence[Tile], axis: int) -> Tile:
+    if len(parts) == 1:
+        return parts[0]
+    *starts, size = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    joined = None
+    for part, start in zip(parts, starts, strict=True):
+        offset = constant(start, dtypes.int32)
+        placed = _placed(code, part, axis, offset, size, is_aligned=start % part.shape[axis] == 0)
+        is_before = apply(code, "lt", positions(placed.shape, axis), start)
+        joined = placed if joined is None else apply(code, "select", is_before, joined, placed)
+    assert joined is not None
+    return joined
+
+
+def repack(code: Code, x: Tile, dtype: DType) -> Tile:
+    """The same bytes as elements of another size. Both tiles have one axis."""
+    source, target = dtypes.unsigned_like(x.dtype), dtypes.unsigned_like(dtype)
+    narrow, wide = sorted((source, target), key=lambda each: each.bitwidth)
+    count = x.shape[0] * source.itemsize // wide.itemsize
+    pieces = (count, wide.itemsize // narrow.itemsize)
+    shifts = cast(code, apply(code, "mul", positions(pieces, 1), narrow.bitwidth), wide)
+    bits = bitcast(code, x, source)
+    if source is wide:
+        words = broadcast(reshape(code, bits, (count, 1)), pieces)
+        split = cast(code, combine(code, f"{words} >> {shifts}", wide, words, shifts), narrow)
+        return bitcast(code, reshape(code, split, (math.prod(pieces),)), dtype)
+    low = cast(code, reshape(code, bits, pieces), wide)
+    shifted = combine(code, f"{low} << {shifts}", wide, low, shifts)
+    merged = code.define(f"tl.reduce({shifted.full}, {held_axis(pieces, 1)}, merge_bits)", wide, (count,))
+    return bitcast(code, merged, dtype)
+
+
+def without_padding(code: Code, x: Tile, axis: int, filler: Tile | int) -> Tile:
+    if x.shape[axis] == padded(x.shape[axis]):
+        return x
+    return apply(code, "select", apply(code, "lt", positions(x.shape, axis), x.shape[axis]), x, filler)
+
+
+def sum_along(code: Code, x: Tile, axis: int) -> Tile:
+    shape = resized(x.shape, axis)
+    if x.shape[axis] == 1:
+        return dataclasses.replace(x, shape=shape)
+    terms = without_padding(code, x, axis, 0)
+    return code.define(f"tl.reduce({terms.full}, {held_axis(x.shape, axis)}, add_up)", x.dtype, shape)
