@@ -10,10 +10,10 @@ import sys
 
 import ml_dtypes
 import numpy as np
+from backends.products import matmul
 
 import tegula
 import tegula.tile as ct
-from backends.products import matmul
 from tegula import dispatch, ops, quant
 from tegula.backends.cpu.target import host
 from tegula.runtime import native

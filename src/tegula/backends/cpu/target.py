@@ -117,7 +117,7 @@ def _detected() -> Target:
     triple = llvm.get_process_triple()
     switches = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())
     if triple.startswith(("aarch64", "arm64")):
-        # LLVM does not report dot products, and knows few of the models that have them. NumPy asks the system.
+        # LLVM does not report dot products; NumPy asks the system.
         simd = np.show_config("dicts")["SIMD Extensions"]
         has_dots = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
         switches += ["+neon", "+dotprod" if has_dots else "-dotprod"]

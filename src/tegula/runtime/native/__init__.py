@@ -59,7 +59,7 @@ def _imports() -> dict[str, int]:
         functions = {
             "sched_yield": ctypes.windll.kernel32.SwitchToThread,
             "time": ctypes.cdll.ucrtbase._time64,
-            # Each C runtime in the process has its own copy of the environment, and Python writes to this one.
+            # Each C runtime has its own copy of the environment, and Python writes to this one.
             "getenv": ctypes.cdll.ucrtbase.getenv,
         }
         return {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()}
