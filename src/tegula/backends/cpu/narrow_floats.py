@@ -40,7 +40,10 @@ def widen(bits: Val, dtype: DType, target: Target) -> Val:
     if dtype in (dtypes.bfloat16, dtypes.tfloat32):
         return (wide << 32 - bits.ty.bits).view(F32)
     if dtype is dtypes.float8_e8m0fnu:
-        return wide.eq(255).select(math.nan, (wide << 23).at_least(1 << 22).view(F32))
+        power = (wide << 23).view(F32)
+        power = (power > 2.0**-127).select(power, 2.0**-127)
+        # The last code shifts to infinity, which this makes the NaN that it stands for.
+        return power.fma(bits.code.const(0, power.ty), power)
     form = _FORMATS[dtype]
     magnitude = wide & (form.sign - 1)
     normal = ((magnitude << 23 - form.mantissa_bits) + (127 - form.bias << 23)).view(F32)

@@ -57,8 +57,13 @@ def _values(layout: Layout, tolerance: float) -> _Values:
 
 
 @ct.kernel
-def _round_rows(codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x: ct.Array) -> None:
-    """Each group of a row gets a step of its own. `sums` holds the rounded values' sum for each offset."""
+def _round_rows(
+    codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x: ct.Array, factors: tuple[Any, Any]
+) -> None:
+    """Each group of a row gets a step of its own. `sums` holds the rounded values' sum for each offset.
+
+    Both are stored times their `factors`, which spares the product from multiplying every scale.
+    """
     largest = ct.static_eval(codes.dtype.limits[1])
     groups = ct.load(x, codes.index, codes.tile_shape).astype(ct.float32).reshape((steps.tile_shape[1], -1))
     # As integers, magnitudes compare in one instruction, and a NaN is the largest and so is not lost.
@@ -68,9 +73,9 @@ def _round_rows(codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x:
     anchor = 1.5 * 2**23
     whole = ct.bitcast(ct.fma(groups, 1 / step, anchor), ct.int32) - ct.bitcast(anchor, ct.int32)
     codes.store(whole.astype(codes.dtype).reshape(codes.tile_shape))
-    steps.store(step.reshape(steps.tile_shape))
+    steps.store((step * factors[0]).reshape(steps.tile_shape))
     parts = whole.reshape((groups.shape[0], max(1, sums.tile_shape[1] // groups.shape[0]), -1))
-    totals = (ct.sum(parts, 2).astype(ct.float32) * step).reshape((sums.tile_shape[1], -1))
+    totals = (ct.sum(parts, 2).astype(ct.float32) * (step * factors[1])).reshape((sums.tile_shape[1], -1))
     sums.store((totals if totals.shape[1] == 1 else ct.sum(totals, 1)).reshape(sums.tile_shape))
 
 
@@ -91,6 +96,11 @@ class _OnIntegers:
         """The columns that share one offset and one step at most."""
         return min(self.layout.group, UNIT)
 
+    @functools.cached_property
+    def _factors(self) -> tuple[float, float]:
+        _, zero, factor, _ = _values(self.layout, self.tolerance)
+        return factor, -zero * factor if self.layout.offsets == "none" else 1.0
+
     def rows(self, x: Array) -> Arrays:
         count = len(x)
         (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
@@ -98,7 +108,7 @@ class _OnIntegers:
         if count > 1:
             arrays = arrays[0][:, :-_ROW_STAGGER], *arrays[1:]
         filled = arrays if len(arrays[0]) == count else [array[:count] for array in arrays]
-        _round_rows(*map(ct.partition, filled, tile_shapes), x)
+        _round_rows(*map(ct.partition, filled, tile_shapes), x, self._factors)
         return arrays
 
     def require(self, rows: Arrays, weight: Arrays) -> None:
@@ -132,9 +142,9 @@ class _OnIntegers:
         right, scales, offsets = block
         if table is not None:
             right = ct.lookup(ct.astile(table, dtype=ct.int16 if is_wide else ct.uint8), right)
-        total = ct.mma_scaled(left, left_steps, right, scales if factor == 1 else scales * factor, total)
+        total = ct.mma_scaled(left, left_steps, right, scales, total)
         if zero != 0:
-            offsets = scales * (-zero * factor) if offsets is None else offsets - scales * (zero * factor)
+            offsets = scales if offsets is None else offsets - scales * (zero * factor)
         if offsets is None:
             return total
         count = span // self.summed
