@@ -186,3 +186,12 @@ def test_winograd_runs_only_where_it_pays():
     assert chosen((1, 128, 28, 28), (128, 128, 3, 3)) == "tile_winograd"
     assert chosen((1, 128, 28, 28), (128, 128, 3, 3), stride=2) == "tile"
     assert chosen((1, 3, 224, 224), (64, 3, 3, 3)) == "tile"
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("layout", [np.asarray, channels_last], ids=["planar", "channels-last"])
+@pytest.mark.parametrize("stride", [1, 2, (2, 3), (3, 1)], ids=str)
+@pytest.mark.parametrize("plane", [(5, 3), (37, 35)], ids=str)
+def test_a_single_tap_with_strides_matches_torch(plane, stride, layout, rng, need):
+    x, *arrays = map(rng.standard_normal, ((2, 19, *plane), (21, 19, 1, 1), 21))
+    assert_matches_torch(need.module("torch"), ops.conv2d, layout(x), *arrays, stride=stride)

@@ -107,7 +107,7 @@ def _reduce_columns(
         places = [(outer, min(first + step, x.shape[1] - 1), inner) for step in range(_TOGETHER)]
         values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
         for place, value in ct.static_iter(zip(places, values, strict=True)):
-            row = place[1].astype(winners.dtype) if origins is None else ct.load(origins, place, shape)
+            row = ct.astype(place[1], winners.dtype) if origins is None else ct.load(origins, place, shape)
             winner, peak = ct.where(value > peak, row, winner), ct.where(value > peak, value, peak)
         # Multiplying by zero, unlike choosing zero, keeps a NaN.
         total *= peak == before
@@ -201,9 +201,10 @@ def _run(grad: Array, x: Array, *, out: Array) -> None:
     if kept[-1] == 1 and kept[:-1] == shape[:-1] and shape[-1] <= _LONGEST_FUSED_ROW:
         rows.launch(_whole_rows, None, (result,), views.with_rank(grad[..., 0], 1), views.with_rank(x))
     elif kept[-1] > 1 and len(kept) <= 3 and kept.count(1) == 1 and kept[-2] == 1:
-        arrays = [views.with_rank(array, 3) for array in (result, x, grad, *_statistics(x, kept))]
-        outer, height, width = arrays[0].shape
-        ct.launch(None, (ct.cdiv(width, _WIDTH), ct.cdiv(height, _HEIGHT), outer), _spread_down, arrays)
+        operands: tuple[Any, ...] = result, x, grad, *_statistics(x, kept)
+        boxes = [views.with_rank(array, 3) for array in operands]
+        outer, height, width = boxes[0].shape
+        ct.launch(None, (ct.cdiv(width, _WIDTH), ct.cdiv(height, _HEIGHT), outer), _spread_down, boxes)
     else:
         small = [np.broadcast_to(array, shape) for array in (grad, *_statistics(x, kept)[:2])]
         for outer in np.ndindex(*shape[:-3]):

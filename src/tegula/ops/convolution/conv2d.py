@@ -1,5 +1,6 @@
 """The convolution of images, as `torch.nn.functional.conv2d` defines it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,9 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Precision, Problem, Sampler
 from tegula.ops import contracts, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
-from tegula.ops.convolution import contract, kernels, winograd
+from tegula.ops.convolution import contract, kernels, single_tap, winograd
 from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
+from tegula.runtime.arrays import Spec
 
 
 def _geometry(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> tuple[list[Axis], list[int]]:
@@ -29,6 +31,13 @@ def _geometry(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> 
     return axes, [
         (x.shape[place - 2] + margins[place] - reaches[place] - 1) // strides[place] + 1 for place in (0, 1)
     ]
+
+
+@functools.lru_cache(1024)
+def _axes(shape: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
+    """For settings that the contract has accepted."""
+    weight = Spec(shape, np.float32)
+    return _geometry(weight, weight, stride, padding, dilation)[0]
 
 
 def _reference(
@@ -100,13 +109,13 @@ def _run(
     *,
     out: Array,
 ) -> None:
-    axes = _geometry(x, weight, stride, padding, dilation)[0]
+    axes = _axes(weight.shape, stride, padding, dilation)
     x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
     weight = grouped(weight, 0, groups)
-    if kernels.is_product_of_planes(out, x, weight, axes):
-        kernels.multiply_planes(out, x, weight, bias)
+    if weight.shape[3:] == (1, 1) and axes[0].padding == axes[1].padding == 0:
+        single_tap.correlate(out, x, weight, bias, axes)
     else:
-        kernels.correlate(out, kernels.channels_last(x), weight, bias, axes)
+        kernels.correlate(out, x, weight, bias, axes)
 
 
 @tile_kernel.register(
@@ -130,6 +139,6 @@ def _run_winograd(
     *,
     out: Array,
 ) -> None:
-    axes = _geometry(x, weight, stride, padding, dilation)[0]
+    axes = _axes(weight.shape, stride, padding, dilation)
     x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
     winograd.correlate(out, kernels.channels_last(x), weight, bias, axes)

@@ -113,7 +113,9 @@ def _run(
 ) -> None:
     axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
     x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
-    image, weight = kernels.channels_last(x), grouped(weight, 0, groups).swapaxes(1, 2)
+    # Every phase reads the image, so it is laid out once.
+    image = kernels.channels_last(x).transpose(0, 3, 1, 2)
+    weight = grouped(weight, 0, groups).swapaxes(1, 2)
     phases = itertools.product(*map(_phases, axes, weight.shape[3:], plane))
     for (lines, high, down), (columns, wide, across) in phases:
         kernels.correlate(out[..., lines, columns], image, weight[..., high, wide], bias, [down, across])

@@ -23,7 +23,7 @@ _EXACT_DEPTH, _FEW_CHANNELS = 32, 64
 # Up to this width, a place in a line of few channels fits 32 bits.
 _WIDEST_SPANNED = 1 << 24
 # Planes smaller than this fill tiles badly one at a time, so the batch's images share them.
-_SMALL_PLANE = 512
+SMALL_PLANE = 512
 _LARGEST_DEPTHWISE_MULTIPLIER = 4
 
 
@@ -34,12 +34,12 @@ def _rearrange(out: ct.Partition, source: ct.Array) -> None:
 
 def _move(out: Array, source: Array) -> None:
     """Copies `[N, H, W, C]`, in tiles that suit a change of layout."""
-    if _is_flat(out, 1) and _is_flat(source, 1):
+    if is_flat(out, 1) and is_flat(source, 1):
         out, source = (array.reshape(len(array), 1, -1, array.shape[3]) for array in (out, source))
-    _rearrange(ct.partition(out, (1, 1, 128, 32)), source)
+    _rearrange(ct.partition(out, (1, 1, 128, out.shape[3] if 0 < out.shape[3] <= 4 else 32)), source)
 
 
-def _is_flat(array: Array, axis: int) -> bool:
+def is_flat(array: Array, axis: int) -> bool:
     """Whether `axis` and the next can be one, without a copy."""
     shape, strides = array.shape[axis : axis + 2], array.strides[axis : axis + 2]
     return 1 in shape or strides[0] == strides[1] * shape[1]
@@ -52,6 +52,21 @@ def channels_last(x: Array) -> Array:
     dense = np.empty(image.shape, x.dtype, like=x)
     _move(dense, image)
     return dense
+
+
+@ct.kernel
+def _clear(out: ct.Partition) -> None:
+    out.store(ct.zeros(out.tile_shape, out.dtype))
+
+
+def _with_margins(x: Array, margins: list[int]) -> Array:
+    """As `channels_last`, in a frame of zeros. One more line and column follow, for "same" padding."""
+    (images, channels, height, width), (above, before) = x.shape, margins
+    shape = images, height + 2 * above + 1, width + 2 * before + 1, channels
+    framed = np.empty(shape, x.dtype, like=x)
+    _clear(ct.partition(framed.reshape(-1), 4096))
+    _move(framed[:, above : above + height, before : before + width], x.transpose(0, 2, 3, 1))
+    return framed
 
 
 def _taps_first(weight: Array) -> Array:
@@ -93,6 +108,7 @@ def _patches(
     depth: ct.Constant[int],
     spans_taps: ct.Constant[bool],
     is_ragged: ct.Constant[bool],
+    is_framed: ct.Constant[bool],
 ) -> None:
     """`out` is `[images, pixels, G, O]`, and `weight` has a run of neighbours in `image` on its last axis."""
     (batch, block, group, panel), (_, rows, _, columns) = out.index, out.tile_shape
@@ -108,7 +124,7 @@ def _patches(
     left = (pixel - line * across.outputs) * across.stride - across.padding
     corner = (number.astype(ct.int64) * down.inputs + top) * across.inputs + left
     corner = corner * channels + group * run
-    total = _biases(bias, group, panel, (rows, columns), working)
+    total = biases_of(bias, group, panel, (rows, columns), working)
     for i in range(weight.shape[2]):
         for j in range(weight.shape[3]):
             below, beside = i * down.dilation, j * across.dilation
@@ -124,7 +140,7 @@ def _patches(
                 if spans_taps:
                     mask &= _within((left * channels)[:, None] + along, across.inputs * channels)
                 mask = mask & (along < run) if is_ragged else mask
-                patch = ct.gather(image, starts + along, mask=mask, check_bounds=False)
+                patch = ct.gather(image, starts + along, mask=None if is_framed else mask, check_bounds=False)
                 filters = loading.matrix(weight, (group, panel, i, j, turn), (columns, depth), (1, 4))
                 total = ct.mma(patch.astype(working), filters.transpose().astype(working), total)
     out.store(total.astype(out.dtype).reshape(out.tile_shape))
@@ -139,8 +155,8 @@ def _within(place: ct.Tile, size: ct.Tile) -> ct.Tile:
     return (place >= 0) & (place < size)
 
 
-def _biases(
-    bias: ct.Array | None, group: ct.Tile, panel: ct.Tile, shape: tuple[int, int], working: ct.DType
+def biases_of(
+    bias: ct.Array | None, group: Any, panel: ct.Tile, shape: tuple[int, int], working: ct.DType
 ) -> ct.Tile:
     if bias is None:
         return ct.zeros(shape, working)
@@ -153,7 +169,7 @@ def _even_depth(run: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _tile(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[int, int]:
+def tile_for(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[int, int]:
     """Large tiles share the copying of patches and weights, and small ones share the work among threads."""
 
     def time(tile: tuple[int, int]) -> float:
@@ -166,19 +182,30 @@ def _tile(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[in
     return min(((rows, min(columns, widest)) for rows in _HEIGHTS for columns in _WIDTHS), key=time)
 
 
-def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def _fits_frame(axis: Axis, taps: int, inputs: int, outputs: int) -> bool:
+    reach = (outputs - 1) * axis.stride + (taps - 1) * axis.dilation
+    return 0 <= axis.padding <= taps and reach <= inputs + 2 * axis.padding
+
+
+def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     groups, outputs, channels = weight.shape[:3]
-    lines = _lines(axes, image, out)
     filters = _taps_first(weight)
     # A few channels make a short product, so the taps of a line, which are neighbours in memory, join it.
     spans_taps = groups == axes[1].dilation == 1 and channels < _FEW_CHANNELS and weight.shape[4] > 1
-    spans_taps &= image.shape[2] < _WIDEST_SPANNED
+    spans_taps &= x.shape[3] < _WIDEST_SPANNED
     if spans_taps:
         filters = filters.reshape(*filters.shape[:3], 1, weight.shape[4] * channels)
-    result = out.reshape(len(out), -1, groups, outputs)
-    if _is_flat(result, 0):
+    # On such short runs, masks would cost more than a copy of the image that needs none.
+    is_framed = spans_taps and 0 < filters.shape[4] <= _EXACT_DEPTH
+    if is_framed := is_framed and all(map(_fits_frame, axes, weight.shape[3:], x.shape[2:], out.shape[1:3])):
+        image = _with_margins(x, [axis.padding for axis in axes])
+        axes = [axis._replace(padding=0) for axis in axes]
+    else:
+        image = channels_last(x)
+    lines, result = _lines(axes, image, out), out.reshape(len(out), -1, groups, outputs)
+    if is_flat(result, 0):
         result = result.reshape(1, -1, groups, outputs)
-    rows, columns = _tile(len(result) * groups, result.shape[1], outputs, threads.get_num_threads())
+    rows, columns = tile_for(len(result) * groups, result.shape[1], outputs, threads.get_num_threads())
     depth = _even_depth(filters.shape[4])
     _patches(
         ct.partition(result, (1, rows, 1, columns)),
@@ -190,6 +217,7 @@ def _multiply_patches(out: Array, image: Array, weight: Array, bias: Array | Non
         depth,
         spans_taps,
         filters.shape[4] % depth != 0,
+        is_framed,
     )
 
 
@@ -221,10 +249,8 @@ def _depthwise(
             ct.store(out, (number, line, column, part), total.astype(out.dtype).reshape((1, 1, 1, lanes)))
 
 
-def _multiply_depthwise(
-    out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]
-) -> None:
-    channels, multiplier = weight.shape[:2]
+def _multiply_depthwise(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    (channels, multiplier), image = weight.shape[:2], channels_last(x)
     lines = _lines(axes, image, out)
     lanes = min((64, 48, 32, 16, 8), key=lambda lanes: ct.cdiv(channels, lanes) * (lanes + 24))
     for own in range(multiplier):
@@ -235,51 +261,16 @@ def _multiply_depthwise(
         )
 
 
-def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     out = result = out.transpose(0, 2, 3, 1)
     groups, outputs, channels = weight.shape[:3]
     if groups > 1 and channels == 1 and outputs <= _LARGEST_DEPTHWISE_MULTIPLIER:
         multiply, fits = _multiply_depthwise, out.strides[3] == out.itemsize
     else:
-        is_large = len(out) == 1 or out.shape[1] * out.shape[2] >= _SMALL_PLANE
-        multiply, fits = _multiply_patches, out.flags.c_contiguous or (_is_flat(out, 1) and is_large)
+        is_large = len(out) == 1 or out.shape[1] * out.shape[2] >= SMALL_PLANE
+        multiply, fits = _multiply_patches, out.flags.c_contiguous or (is_flat(out, 1) and is_large)
     if not fits:
         result = np.empty(out.shape, out.dtype, like=out)
-    multiply(result, image, weight, bias, axes)
+    multiply(result, x, weight, bias, axes)
     if not fits:
         _move(out, result)
-
-
-def is_product_of_planes(out: Array, x: Array, weight: Array, axes: list[Axis]) -> bool:
-    """With a single tap on every pixel of planar images, the patches are the image as it is."""
-    return (
-        weight.shape[3:] == (1, 1)
-        and all(axis[:2] == (1, 0) for axis in axes)
-        and x.shape[2] * x.shape[3] >= _SMALL_PLANE // 4
-        and all(_is_flat(array, 2) and array.strides[3] == array.itemsize for array in (x, out))
-    )
-
-
-@ct.kernel
-def _planes(
-    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
-) -> None:
-    """`out` is `[N, G, O, pixels]`."""
-    ct.require(x.shape[2] == weight.shape[2])
-    (number, group, panel, block), (_, _, rows, columns) = out.index, out.tile_shape
-    working = activations.working_dtype(out.dtype)
-    total = _biases(bias, group, panel, (columns, rows), working).transpose()
-    for turn in range(ct.cdiv(x.shape[2], depth)):
-        filters = loading.matrix(weight, (group, panel, turn), (rows, depth), (1, 2))
-        pixels = loading.matrix(x, (number, group, turn, block), (depth, columns), (2, 3))
-        total = ct.mma(filters.astype(working), pixels.astype(working), total)
-    out.store(total.astype(out.dtype).reshape(out.tile_shape))
-
-
-def multiply_planes(out: Array, x: Array, weight: Array, bias: Array | None) -> None:
-    groups = len(weight)
-    result, x = (
-        grouped(array.reshape(*array.shape[:2], x.shape[2] * x.shape[3]), 1, groups) for array in (out, x)
-    )
-    biases = None if bias is None else grouped(bias, 0, groups)
-    _planes(ct.partition(result, (1, 1, 132, 208)), x, weight[..., 0, 0], biases, 128)

@@ -49,7 +49,7 @@ def _transformed(matrix: Any, square: ct.Tile) -> ct.Tile:
     return whole.reshape((-1, lanes))
 
 
-def _place(patch: ct.Tile, height: ct.Tile, width: ct.Tile) -> tuple[Any, Any, Any]:
+def _place(patch: ct.Tile, height: Any, width: Any) -> tuple[Any, Any, Any]:
     """A patch's image, and its row and column among that image's patches."""
     line, column = divmod(patch, ct.cdiv(width, _OUTPUTS))
     return *divmod(line, ct.cdiv(height, _OUTPUTS)), column
@@ -76,7 +76,7 @@ def _evaluate_patches(patches: ct.Array, image: ct.Array, plane: Pair, padding: 
         ct.store(patches, (block, turn, 0, row, 0), values.reshape((1, 1, _POINTS, 1, _DEPTH)))
 
 
-def _filters(weight: ct.Array, panel: ct.Tile, turn: ct.Tile) -> ct.Tile:
+def _filters(weight: ct.Array, panel: ct.Tile, turn: Any) -> ct.Tile:
     """`weight` is `[O, C * 9]` or `[O, 9, C]`. It gives `[3, 3, channels * outputs]`."""
     if weight.ndim == 2:
         columns = loading.matrix(weight, (panel, turn), (_WIDTH, _DEPTH * _TAPS**2), (0, 1)).transpose()
@@ -192,7 +192,7 @@ def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes:
     padding = axes[0].padding, axes[1].padding
     ct.launch(None, (blocks * rows,), _evaluate_patches, (patches, image, result.shape[1:3], padding))
     if weight.flags.c_contiguous:
-        filters = weight.reshape(len(weight), image.shape[3] * _TAPS**2)
+        filters: Array = weight.reshape(len(weight), image.shape[3] * _TAPS**2)
     else:
         filters = kernels.channels_last(weight).reshape(len(weight), _TAPS**2, image.shape[3])
     spoiled = np.empty((blocks, panels), np.float32, like=image)

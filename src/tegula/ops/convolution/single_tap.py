@@ -1,0 +1,78 @@
+"""With one tap and no padding, a convolution is a product of the weights and the image as it lies."""
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.ops import activations, loading
+from tegula.ops.convolution import kernels
+from tegula.ops.convolution.contract import Axis, grouped
+from tegula.runtime import threads
+
+_SMALLEST_PLANE = 128
+
+
+@ct.kernel
+def _planes(out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None) -> None:
+    """`out` is `[N, G, O, pixels]`."""
+    ct.require(x.shape[2] == weight.shape[2])
+    (number, group, panel, block), (_, _, rows, columns), depth = out.index, out.tile_shape, 128
+    working = activations.working_dtype(out.dtype)
+    total = kernels.biases_of(bias, group, panel, (columns, rows), working).transpose()
+    for turn in range(ct.cdiv(x.shape[2], depth)):
+        filters = loading.matrix(weight, (group, panel, turn), (rows, depth), (1, 2))
+        pixels = loading.matrix(x, (number, group, turn, block), (depth, columns), (2, 3))
+        total = ct.mma(filters.astype(working), pixels.astype(working), total)
+    out.store(total.astype(out.dtype).reshape(out.tile_shape))
+
+
+@ct.kernel
+def _pixels(out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None) -> None:
+    """`out` is `[pixels, O]`, and there is one group."""
+    ct.require(x.shape[1] == weight.shape[1])
+    (block, panel), (rows, columns), depth = out.index, out.tile_shape, 256
+    working = activations.working_dtype(out.dtype)
+    total = kernels.biases_of(bias, 0, panel, (rows, columns), working)
+    for turn in range(ct.cdiv(x.shape[1], depth)):
+        pixels = ct.load(x, (block, turn), (rows, depth))
+        filters = ct.load(weight, (turn, panel), (depth, columns), order="F")
+        total = ct.mma(pixels.astype(working), filters.astype(working), total)
+    out.store(total.astype(out.dtype))
+
+
+@ct.kernel
+def _thin(out: ct.Partition, x: ct.Array, stride: ct.Constant[int]) -> None:
+    """Keeps one column in `stride`. Reading them all, as vectors, beats picking them one at a time."""
+    shape = out.tile_shape
+    wide = ct.load(x, out.index, (*shape[:3], shape[3] * stride)).reshape((*shape, stride))
+    out.store(ct.extract(wide, (0,) * 5, (*shape, 1)).reshape(shape))
+
+
+def _thinned(x: Array, axes: list[Axis]) -> Array:
+    """The pixels that a single tap sees, in dense planes."""
+    down, across = axes[0].stride, axes[1].stride
+    seen = x[:, :, ::down, ::across]
+    if seen.strides[3] == x.itemsize and kernels.is_flat(seen, 2):
+        return seen
+    dense = np.empty(seen.shape, x.dtype, like=x)
+    _thin(ct.partition(dense, (1, 16, 16, 16)), *((x[:, :, ::down], 2) if across == 2 else (seen, 1)))
+    return dense
+
+
+def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    """`weight` is `[G, O, C, 1, 1]`."""
+    (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
+    operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
+    if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
+        tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, 132, 208))
+        _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands)
+        return
+    if x.strides[1] != x.itemsize:
+        x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
+    image, result, count = kernels.channels_last(x), out.transpose(0, 2, 3, 1), images * pixels
+    if groups == 1 and image.shape[:3] == result.shape[:3] and result.flags.c_contiguous:
+        tile = kernels.tile_for(1, count, outputs, threads.get_num_threads())
+        tiles = ct.partition(result.reshape(count, outputs), tile)
+        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1])
+    else:
+        kernels.correlate(out, image.transpose(0, 3, 1, 2), weight, bias, axes)
