@@ -1,0 +1,22 @@
+"""Tile IR as WGSL, run through wgpu on Vulkan, Metal or DX12."""
+
+import os
+from collections.abc import Collection
+
+from tegula.backends.device import Device, DeviceError
+
+__all__ = ["open_device"]
+
+
+def open_device(*, allow_software: bool, features: Collection[str] | None = None) -> Device:
+    """The best adapter. It uses the optional `features` that it has.
+
+    By default those are the ones that `TEGULA_WGPU_FEATURES` lists (`none` for none), or else all.
+    """
+    try:
+        from tegula.backends.wgpu import adapters
+    except ImportError as error:
+        raise DeviceError(f"the wgpu back end needs `pip install 'tegula[wgpu]'`: {error}") from error
+    if features is None and (listed := os.environ.get("TEGULA_WGPU_FEATURES", "").replace(",", " ").split()):
+        features = [name for name in listed if name != "none"]
+    return adapters.open_best(allow_software=allow_software, features=features)

@@ -1,0 +1,116 @@
+"""Chooses an adapter, and finds out what it can do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from tegula.backends.device import Adapter, DeviceError
+from tegula.backends.wgpu.code import Target
+from tegula.backends.wgpu.device import WgpuDevice
+from tegula.backends.wgpu.program import ALIGNMENT
+
+FEATURES = {
+    "subgroups": ("subgroup",),
+    "float16": ("shader-f16",),
+    "float64": ("shader-f64", "shader-int64"),
+    "packed_dots": (),
+}
+"""What each optional feature needs of the adapter. wgpu itself stands in for packed dots where they are missing."""
+
+_INTERFACES = ("Vulkan", "Metal", "D3D12")
+_KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_VENDORS = {
+    0x1002: "amd",
+    0x106B: "apple",
+    0x10DE: "nvidia",
+    0x13B5: "arm",
+    0x5143: "qualcomm",
+    0x8086: "intel",
+}
+_LARGEST_BUFFER = (1 << 32) - ALIGNMENT
+_PROBE_TURNS = 70_000
+
+_LONG_LOOP = f"""
+@group(0) @binding(0) var<storage, read_write> found: array<u32>;
+@compute @workgroup_size(1) fn main() {{
+    for (var turn = found[0]; turn < {_PROBE_TURNS}u; turn++) {{ found[turn & 1u] += 1u; }}
+}}"""
+
+
+def open_best(*, allow_software: bool, features: Collection[str] | None) -> WgpuDevice:
+    unknown = sorted(set(features or ()) - FEATURES.keys())
+    if unknown:
+        raise DeviceError(f"wgpu has no optional feature {unknown[0]!r}; it has {', '.join(FEATURES)}")
+    reasons = []
+    for candidate in sorted(wgpu.gpu.enumerate_adapters_sync(), key=_rank):
+        info = candidate.info
+        if info["backend_type"] not in _INTERFACES:
+            reason = f"is reached through {info['backend_type']}"
+        elif info["adapter_type"] == "CPU" and not allow_software:
+            reason = "is a software adapter, which is used only with TEGULA_BACKEND=wgpu"
+        else:
+            device, native = _open(candidate, FEATURES if features is None else features)
+            if not device.adapter.is_software or _finishes_long_loops(device, native):
+                return device
+            reason = "has a driver that cuts long loops short; install a newer Mesa"
+        reasons.append(f"; {info['device']} {reason}")
+    raise DeviceError(f"wgpu found no GPU with Vulkan, Metal or DX12{''.join(reasons)}")
+
+
+def _rank(candidate: Any) -> tuple[int, bool]:
+    kind = candidate.info["adapter_type"]
+    return _KINDS.index(kind if kind in _KINDS else "Unknown"), candidate.info["backend_type"] == "D3D12"
+
+
+def _open(candidate: Any, wanted: Collection[str]) -> tuple[WgpuDevice, Any]:
+    info, limits, is_software = candidate.info, candidate.limits, candidate.info["adapter_type"] == "CPU"
+    offered = {"subgroup" if name == "subgroups" else name for name in candidate.features}
+    features = frozenset(name for name in wanted if offered.issuperset(FEATURES[name]))
+    try:
+        native = candidate.request_device_sync(
+            required_features=[x for name in features for x in FEATURES[name]]
+        )
+    except (RuntimeError, wgpu.GPUError) as error:
+        raise DeviceError(f"wgpu could not open {info['device']}: {error}") from error
+    buffer_bytes = min(limits["max-buffer-size"], _LARGEST_BUFFER) // ALIGNMENT * ALIGNMENT
+    target = Target(
+        **{name: name in features for name in FEATURES},
+        threads=min(
+            256, limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+        ),
+        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+        binding_bytes=min(limits["max-storage-buffer-binding-size"], buffer_bytes) // ALIGNMENT * ALIGNMENT,
+        unrolls=not is_software,
+    )
+    capabilities = {
+        "array_bytes": buffer_bytes,
+        "buffer_bytes": buffer_bytes,
+        "binding_bytes": target.binding_bytes,
+        "workgroup_bytes": target.workgroup_bytes,
+        "workgroups": limits["max-compute-workgroups-per-dimension"],
+        "storage_buffers": limits["max-storage-buffers-per-shader-stage"],
+        "scratch_bytes": 1 << (24 if is_software else 28),
+    }
+    vendor = "software" if is_software else _VENDORS.get(info["vendor_id"], "unknown")
+    adapter = Adapter(
+        vendor, info["backend_type"].lower(), 0, info["device"], features, is_software, capabilities
+    )
+    return WgpuDevice(native, adapter, target), native
+
+
+def _finishes_long_loops(device: WgpuDevice, native: Any) -> bool:
+    """Older versions of lavapipe leave a loop after 65,535 turns, and say nothing."""
+    found = device.allocate(8)
+    pipeline, layout = device.pipeline("a probe", _LONG_LOOP, {0: "storage"})
+    encoder = native.create_command_encoder()
+    commands = encoder.begin_compute_pass()
+    commands.set_pipeline(pipeline)
+    commands.set_bind_group(0, device.bind_group(layout, {0: (found.buffer, 0, 8)}))
+    commands.dispatch_workgroups(1)
+    commands.end()
+    native.queue.submit([encoder.finish()])
+    return bool(device.read(found, 0, 8).view(np.uint32).sum() == _PROBE_TURNS)

@@ -1,0 +1,118 @@
+// Shader compilers reassociate floats and assume that they are finite. They cannot know that
+// `hidden_zero` is zero, so no such rewrite reaches across `kept`. Comparisons go by the bits.
+
+fn float_from(bits: u32) -> f32 {
+    return bitcast<f32>(bits ^ hidden_zero);
+}
+
+fn kept(x: f32) -> f32 {
+    return float_from(bitcast<u32>(x));
+}
+
+fn float_size(x: f32) -> u32 {
+    return bitcast<u32>(x) & 0x7FFFFFFFu;
+}
+
+fn float_is_nan(x: f32) -> bool {
+    return float_size(x) > 0x7F800000u;
+}
+
+fn float_rank(x: f32) -> i32 {
+    return select(i32(float_size(x)), -i32(float_size(x)), bitcast<i32>(x) < 0);
+}
+
+fn float_ordered(x: f32, y: f32) -> bool {
+    return max(float_size(x), float_size(y)) <= 0x7F800000u;
+}
+
+fn float_eq(x: f32, y: f32) -> bool {
+    return float_ordered(x, y) & (float_rank(x) == float_rank(y));
+}
+
+fn float_lt(x: f32, y: f32) -> bool {
+    return float_ordered(x, y) & (float_rank(x) < float_rank(y));
+}
+
+fn float_le(x: f32, y: f32) -> bool {
+    return float_ordered(x, y) & (float_rank(x) <= float_rank(y));
+}
+
+fn float_min(x: f32, y: f32) -> f32 {
+    return select(x, y, float_is_nan(x) | float_lt(y, x));
+}
+
+fn float_max(x: f32, y: f32) -> f32 {
+    return select(x, y, float_is_nan(x) | float_lt(x, y));
+}
+
+fn float_neg(x: f32) -> f32 {
+    return float_from(bitcast<u32>(x) ^ 0x80000000u);
+}
+
+fn float_abs(x: f32) -> f32 {
+    return float_from(float_size(x));
+}
+
+// WGSL allows 2.5 ULP, and nothing for a divisor near overflow. One step of Newton's method mends that.
+fn float_div(x: f32, y: f32) -> f32 {
+    let scale = select(1.0f, 0.25f, float_size(y) >= 0x7E800000u);
+    let top = kept(x * scale);
+    let bottom = kept(y * scale);
+    let first = kept(top / bottom);
+    let better = kept(first + kept(kept(fma(-first, bottom, top)) / bottom));
+    return select(first, better, (float_size(better) < 0x7F800000u) & (float_size(first) != 0u));
+}
+
+fn float_sqrt(x: f32) -> f32 {
+    let first = kept(sqrt(x));
+    let better = kept(first + kept(kept(fma(-first, first, x)) / kept(first + first)));
+    return select(first, better, float_size(better) < 0x7F800000u);
+}
+
+fn float_to_signed(x: f32) -> i32 {
+    let whole = select(i32(clamp(x, -2147483648.0f, 2147483520.0f)), 0x7FFFFFFF, float_rank(x) >= 0x4F000000);
+    return select(whole, 0, float_is_nan(x));
+}
+
+fn float_to_unsigned(x: f32) -> u32 {
+    let whole = select(u32(clamp(x, 0.0f, 4294967040.0f)), 0xFFFFFFFFu, float_rank(x) >= 0x4F800000);
+    return select(whole, 0u, float_is_nan(x));
+}
+
+fn drop_bits(bits: u32, count: u32) -> u32 {
+    return (bits + ((bits >> count) & 1u) + ((1u << (count - 1u)) - 1u)) >> count;
+}
+
+// The upper bits of a float32, rounded to nearest even: bfloat16 and tfloat32.
+fn shortened(x: f32, dropped: u32) -> u32 {
+    return select(drop_bits(bitcast<u32>(x), dropped), 0x7FC00000u >> dropped, float_is_nan(x));
+}
+
+// `largest` is the code of the greatest finite size, and `sign` the sign's bit, or zero if there is none.
+fn small_decoded(bits: u32, mantissa: u32, bias: u32, largest: u32, infinity: u32, sign: u32) -> f32 {
+    let size = bits & (sign - 1u);
+    let normal = (size << (23u - mantissa)) + ((127u - bias) << 23u);
+    let subnormal = bitcast<u32>(f32(size) * bitcast<f32>((128u - bias - mantissa) << 23u));
+    let finite = select(normal, subnormal, size < (1u << mantissa));
+    let wide = select(finite, select(0x7FC00000u, 0x7F800000u, size == infinity), size > largest);
+    return float_from(wide | select(0u, 0x80000000u, (bits & sign) != 0u));
+}
+
+fn small_encoded(x: f32, mantissa: u32, bias: u32, overflow: u32, nan: u32, sign: u32) -> u32 {
+    let size = float_size(x);
+    let normal = drop_bits(size, 23u - mantissa) - ((127u - bias) << mantissa);
+    let subnormal = u32(round(bitcast<f32>(size) * bitcast<f32>((126u + bias + mantissa) << 23u)));
+    let finite = min(select(normal, subnormal, size < ((128u - bias) << 23u)), overflow);
+    let code = select(finite, nan, float_is_nan(x) | ((sign == 0u) & (float_rank(x) < 0)));
+    return code | select(0u, sign, bitcast<i32>(x) < 0);
+}
+
+fn power_decoded(bits: u32) -> f32 {
+    return float_from(select(max(bits << 23u, 0x400000u), 0x7FC00000u, bits == 255u));
+}
+
+fn power_encoded(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    let exponent = select((bits + 0x400000u) >> 23u, 0u, bits < 0x600000u);
+    return select(255u, min(exponent, 255u), float_rank(x) > 0);
+}

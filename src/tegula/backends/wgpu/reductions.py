@@ -1,0 +1,166 @@
+"""Reductions and scans. Each thread folds its share of a line, and the shares meet in workgroup memory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tegula.backends.wgpu import layout, terms
+from tegula.backends.wgpu.index import Index, Place, unflattened
+from tegula.backends.wgpu.terms import Term, Variable
+from tegula.backends.wgpu.tiles import Limit, Tiles, turns
+from tegula.compiler.ir import Op, Shape
+
+_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+
+Row = list[Term]
+"""One element of each tile that is folded."""
+
+
+@dataclass
+class Fold:
+    """`lanes` neighbouring threads share each line. If there are several, one round covers every line."""
+
+    tiles: Tiles
+    lines: Shape
+    lanes: int
+    identities: Row
+    combine: Callable[[Row, Row], Row]
+
+    @contextlib.contextmanager
+    def own_line(self, *, only_first_lane: bool = False) -> Iterator[tuple[Index, Place]]:
+        code, count = self.tiles.code, math.prod(self.lines)
+        line, lane = self.tiles.thread.divided(code, self.lanes)
+        with self.tiles.barriers.phase(), code.when(line.test(count), lane.test(1) * only_first_lane):
+            yield unflattened(code, line.within(code, count), self.lines), lane
+
+    @contextlib.contextmanager
+    def own_places(
+        self, lane: Place, length: int, *, in_order: bool, limit: Limit | None = None
+    ) -> Iterator[Place]:
+        """In order, a lane takes one run of the line. Otherwise neighbours read neighbours, which is faster."""
+        code, share, limit = self.tiles.code, -(-length // self.lanes), length if limit is None else limit
+        with code.count(share if in_order else turns(limit, self.lanes)) as counter:
+            step = Place.below(share, counter)
+            place = lane * share + step if in_order else step * self.lanes + lane
+            with code.when(place.test(limit)):
+                yield place.within(code, length)
+
+    def start(self) -> list[Variable]:
+        return [Variable(identity) for identity in self.identities]
+
+    def add(self, totals: Sequence[Variable], row: Row) -> Row:
+        combined = self.combine([total.get() for total in totals], row)
+        for total, element in zip(totals, combined, strict=True):
+            total.set(element)
+        return combined
+
+    def _starts(self) -> Iterator[int]:
+        widths = (terms.word_count(identity.dtype) * self.tiles.plan.threads for identity in self.identities)
+        return itertools.accumulate(widths, initial=0)
+
+    def publish(self, totals: Sequence[Variable]) -> None:
+        tiles = self.tiles
+        with tiles.barriers.phase():
+            for start, total in zip(self._starts(), totals, strict=False):
+                tiles.write_shared("workgroup", start, tiles.plan.threads, tiles.thread, total.get())
+
+    def published(self, thread: str) -> Row:
+        threads = self.tiles.plan.threads
+        return [
+            self.tiles.read_shared("workgroup", start, threads, Place.below(threads, thread), identity.dtype)
+            for start, identity in zip(self._starts(), self.identities, strict=False)
+        ]
+
+    def gather_in_first_lane(self, totals: Sequence[Variable]) -> None:
+        """Combines neighbours pairwise, so that the order is kept and does not depend on the subgroup's size."""
+        tiles, code = self.tiles, self.tiles.code
+        gap = code.var("1u")
+        if code.target.subgroups:
+            with code.block(f"for (; {gap} < min({self.lanes}u, subgroup_size); {gap} *= 2u)", uniform=True):
+                own = [total.get() for total in totals]
+                moved = (
+                    [code.snapshot(f"subgroupShuffleXor({x}, {gap})") for x in each.words] for each in own
+                )
+                self.add(
+                    totals,
+                    [terms.from_words(code, x, each.dtype) for x, each in zip(moved, own, strict=True)],
+                )
+        with code.block(f"for (; {gap} < {self.lanes}u; {gap} *= 2u)", uniform=True), tiles.barriers.loop():
+            self.publish(totals)
+            with tiles.barriers.phase():
+                self.add(totals, self.published(code.snapshot(f"thread ^ {gap}")))
+
+
+def _fold_of(tiles: Tiles, op: Op) -> Fold:
+    region, shape, axis = op.regions[0], op.operands[0].shape, op.attrs["axis"]
+
+    def combine(earlier: Row, later: Row) -> Row:
+        tiles.scalars.update(zip(region.params, [*earlier, *later], strict=True))
+        for inner in region.ops:
+            tiles.scalars[inner.result] = tiles.compute(inner.result, ())
+        return [*map(tiles.scalar, region.results)]
+
+    identities = [*map(tiles.scalar, op.operands[len(op.results) :])]
+    lanes = layout.lanes_of(op, tiles.plan.threads)
+    return Fold(tiles, shape[:axis] + shape[axis + 1 :], lanes, identities, combine)
+
+
+def _row(tiles: Tiles, op: Op, line: Index, place: Place) -> tuple[Index, Row]:
+    index = (*line[: op.attrs["axis"]], place, *line[op.attrs["axis"] :])
+    return index, [tiles.element(source, index) for source in op.operands[: len(op.results)]]
+
+
+def reduce(tiles: Tiles, op: Op) -> None:
+    fold, length, region = _fold_of(tiles, op), op.operands[0].shape[op.attrs["axis"]], op.regions[0]
+    commutes = len(region.ops) == 1 and region.ops[0].kind in _COMMUTATIVE
+
+    def accumulate(totals: list[Variable], line: Index, lane: Place) -> None:
+        with fold.own_places(lane, length, in_order=not commutes) as place:
+            fold.add(totals, _row(tiles, op, line, place)[1])
+
+    def finish(totals: list[Variable], line: Index) -> None:
+        for result, total in zip(op.results, totals, strict=True):
+            tiles.put(result, line, total.get())
+
+    if fold.lanes == 1:
+        rooms = tiles.demand.rooms(op.result) if len(op.results) == 1 else ()
+        with tiles.barriers.phase(), tiles.each(fold.lines, rooms) as line:
+            accumulate(totals := fold.start(), line, Place())
+            finish(totals, line)
+        return
+    totals = fold.start()
+    with fold.own_line() as (line, lane):
+        accumulate(totals, line, lane)
+    fold.gather_in_first_lane(totals)
+    with fold.own_line(only_first_lane=True) as (line, _):
+        finish(totals, line)
+
+
+def scan(tiles: Tiles, op: Op) -> None:
+    code, fold, length = tiles.code, _fold_of(tiles, op), op.operands[0].shape[op.attrs["axis"]]
+
+    def sweep(totals: list[Variable], line: Index, lane: Place, *, writes: bool) -> None:
+        with fold.own_places(lane, length, in_order=True) as place:
+            if op.attrs["reverse"]:
+                place = Place.below(length, code.let(f"{length - 1}u - {place}"))
+            index, row = _row(tiles, op, line, place)
+            for result, element in zip(op.results * writes, fold.add(totals, row), strict=False):
+                tiles.put(result, index, element)
+
+    if fold.lanes == 1:
+        with tiles.barriers.phase(), tiles.each(fold.lines) as line:
+            sweep(fold.start(), line, Place(), writes=True)
+        return
+    totals = fold.start()
+    with fold.own_line() as (line, lane):
+        sweep(totals, line, lane, writes=False)
+    fold.publish(totals)
+    with fold.own_line() as (line, lane):
+        totals = fold.start()
+        with code.count(str(lane)) as earlier:
+            fold.add(totals, fold.published(code.let(f"thread - {lane} + {earlier}")))
+        sweep(totals, line, lane, writes=True)

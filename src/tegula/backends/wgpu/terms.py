@@ -1,0 +1,325 @@
+"""One element in a thread's register, and each exact elementwise op on it.
+
+Small integers are held widened to a word, narrow floats as their bits, and 64-bit types as two words.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tegula.backends.wgpu.code import Code
+from tegula.compiler import dtypes, semantics
+from tegula.compiler.dtypes import DType
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+DIVISIONS = ("floordiv", "ceildiv", "mod")
+
+
+def word_count(dtype: DType) -> int:
+    return 2 if dtype.itemsize == 8 else 1
+
+
+def type_name(dtype: DType) -> str:
+    if dtype.itemsize == 8:
+        return "vec2u"
+    return "f32" if dtype is dtypes.float32 else {"bool": "bool", "int": "i32"}.get(dtype.kind, "u32")
+
+
+def _operator(kind: str, *, swapped: bool = False) -> Any:
+    def method(self: Term, other: Operand) -> Term:
+        return apply(kind, self.like(other), self) if swapped else apply(kind, self, self.like(other))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    code: Code
+    text: str
+    dtype: DType
+
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    eq, ne, at_most, at_least = _operator("eq"), _operator("ne"), _operator("min"), _operator("max")
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __neg__(self) -> Term:
+        return apply("neg", self)
+
+    def __abs__(self) -> Term:
+        return apply("abs", self)
+
+    def __invert__(self) -> Term:
+        return self.made(f"!{self}")
+
+    def made(self, text: str, dtype: DType | None = None) -> Term:
+        return Term(self.code, self.code.let(text), dtype or self.dtype)
+
+    def like(self, other: Operand) -> Term:
+        return other if isinstance(other, Term) else constant(self.code, other, self.dtype)
+
+    def where(self, condition: Term, other: Operand) -> Term:
+        """This term, but `other` where the condition holds."""
+        return self.made(f"select({self}, {self.like(other)}, {condition})")
+
+    def to(self, dtype: DType) -> Term:
+        return self if dtype is self.dtype else self.made(_cast(self, dtype), dtype)
+
+    def view(self, dtype: DType) -> Term:
+        return from_words(self.code, self.words, dtype)
+
+    @property
+    def words(self) -> list[str]:
+        """Its bits, with zeros above them."""
+        if self.dtype.itemsize == 8:
+            return [f"{self}.x", f"{self}.y"]
+        if type_name(self.dtype) == "u32":
+            return [self.text]
+        if self.dtype.kind == "int" and self.dtype.bitwidth < 32:
+            return [f"(bitcast<u32>({self}) & {(1 << self.dtype.bitwidth) - 1}u)"]
+        return [f"u32({self})" if self.dtype is dtypes.bool_ else f"bitcast<u32>({self})"]
+
+
+Operand = Term | int | float
+
+
+def from_words(code: Code, words: Sequence[str], dtype: DType) -> Term:
+    """The words must have zeros above the element's bits, and read nothing mutable."""
+    name, text = type_name(dtype), words[0]
+    if name == "vec2u":
+        text = f"vec2u({words[0]}, {words[1]})"
+    elif name == "bool":
+        text = f"{text} != 0u"
+    elif name != "u32":
+        text = _wrapped(f"bitcast<{name}>({text})", dtype)
+    return Term(code, code.let(text), dtype)
+
+
+def words_of(values: semantics.Array) -> semantics.Array:
+    """The words of each element in turn."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    return flat.view(f"u{min(4, flat.itemsize)}").astype(np.uint32)
+
+
+def constant(code: Code, number: Any, dtype: DType) -> Term:
+    value = number if isinstance(number, np.ndarray) else semantics.literal(number, dtype)
+    words, name = [f"{word}u" for word in words_of(value)], type_name(dtype)
+    if name == "vec2u":
+        return from_words(code, words, dtype)
+    if name == "f32":
+        is_plain = np.isfinite(value) and abs(value) >= np.finfo(np.float32).tiny
+        text = f"{value.item()!r}f" if is_plain else f"float_from({words[0]})"
+    else:
+        text = {"bool": str(value.item()).lower(), "i32": f"i32({value.item()})", "u32": words[0]}[name]
+    return Term(code, code.let(text), dtype)
+
+
+def _wrapped(text: str, dtype: DType) -> str:
+    spare = 32 - dtype.bitwidth
+    if spare <= 0:
+        return text
+    return f"(({text}) << {spare}u) >> {spare}u" if dtype.kind == "int" else f"({text}) & {dtype.limits[1]}u"
+
+
+def apply(kind: str, *operands: Term) -> Term:
+    """Any elementwise op but the casts and the transcendentals."""
+    x, y = operands[0], operands[-1]
+    if kind == "select":
+        return y.where(x, operands[1])
+    if x.dtype.is_float and kind == "mod":
+        return _float_mod(x, y)
+    if x.dtype.is_float and kind == "ne":
+        return ~apply("eq", x, y)
+    if x.dtype is dtypes.bool_:
+        if kind in ("and", "or", "eq", "ne", "xor"):
+            return x.made(f"{x} {_SIGNS['ne' if kind == 'xor' else kind]} {y}")
+        return apply(kind, *(flag.to(dtypes.uint32) for flag in operands)).to(dtypes.bool_)
+    if kind in DIVISIONS:
+        return divide(kind, x, y)
+    if x.dtype.is_float:
+        text = (_on_floats if x.dtype is dtypes.float32 else _on_doubles)(kind, *operands)
+    else:
+        text = (_on_longs if x.dtype.itemsize == 8 else _on_words)(kind, x, y)
+    return x.made(text, dtypes.bool_ if kind in semantics.COMPARISONS else x.dtype)
+
+
+def _on_floats(kind: str, *operands: Term) -> str:
+    listed = ", ".join(map(str, operands))
+    if kind in ("add", "sub", "mul"):
+        # A compiler would take x - x for zero.
+        left = f"kept({operands[0]})" if kind == "sub" else operands[0]
+        return f"kept({left} {_SIGNS[kind]} {operands[1]})"
+    if kind in ("fma", "floor", "ceil", "rint"):
+        return f"kept({'round' if kind == 'rint' else kind}({listed}))"
+    return f"float_{kind}({listed})"
+
+
+def _on_doubles(kind: str, *operands: Term) -> str:
+    x, listed = operands[0], ", ".join(map(str, operands))
+    if kind == "sub":
+        return str(x + -operands[1])
+    if kind not in ("add", "mul", "div", "sqrt", "fma"):
+        return f"double_{kind}({listed})"
+    if not x.code.target.float64:
+        return str(x * operands[1] + operands[2]) if kind == "fma" else f"soft_{kind}({listed})"
+    natives = [f"native({operand})" for operand in operands]
+    text = f" {_SIGNS[kind]} ".join(natives) if kind in _SIGNS else f"{kind}({', '.join(natives)})"
+    return f"native_bits({text})"
+
+
+def _on_words(kind: str, x: Term, y: Term) -> str:
+    name = type_name(x.dtype)
+    match kind:
+        case "add" | "sub" | "mul":
+            return _wrapped(f"{x} {_SIGNS[kind]} {y}", x.dtype)
+        case "neg":
+            return _wrapped(f"{name}() - {x}", x.dtype)
+        case "abs":
+            return _wrapped(f"abs({x})", x.dtype)
+        case "min" | "max":
+            return f"{kind}({x}, {y})"
+        case "shr" if name == "i32":
+            return f"{x} >> min(bitcast<u32>({y}), 31u)"
+        case "shl" | "shr":
+            return _wrapped(f"bitcast<{name}>(word_{kind}(bitcast<u32>({x}), bitcast<u32>({y})))", x.dtype)
+    return f"({x} {_SIGNS[kind]} {y})"
+
+
+def _on_longs(kind: str, x: Term, y: Term) -> str:
+    is_signed = x.dtype.kind == "int"
+    less = "long_less" if is_signed else "long_below"
+    match kind:
+        case "add" | "sub" | "mul":
+            return f"long_{kind}({x}, {y})"
+        case "neg" | "abs":
+            return f"long_{kind}({x})" if is_signed or kind == "neg" else x.text
+        case "min" | "max":
+            return f"select({x}, {y}, {less}({y}, {x}) == {str(kind == 'min').lower()})"
+        case "shl" | "shr":
+            return f"long_{kind}{'_signed' * (is_signed and kind == 'shr')}({x}, long_count({y}))"
+        case "eq" | "ne":
+            return f"{'!' * (kind == 'ne')}all({x} == {y})"
+        case "lt" | "le":
+            return f"{less}({x}, {y})" if kind == "lt" else f"!{less}({y}, {x})"
+    return f"{x} {_SIGNS[kind]} {y}"
+
+
+def divide(kind: str, x: Term, y: Term, known: int | None = None) -> Term:
+    """With Python's rounding. `known` is the divisor, if it is a constant."""
+    if known is not None and known > 0 and known & (known - 1) == 0:
+        quotient, remainder = x >> known.bit_length() - 1, x & (known - 1)
+    else:
+        size, fields = ("long", ("xy", "zw")) if x.dtype.itemsize == 8 else ("word", ("x", "y"))
+        both = x.code.let(f"{size}_{'floor_' * (x.dtype.kind == 'int')}divide({x}, {y})")
+        quotient, remainder = (x.made(_wrapped(f"{both}.{field}", x.dtype)) for field in fields)
+    result: Term = remainder if kind == "mod" else quotient
+    return result + remainder.ne(0).to(x.dtype) if kind == "ceildiv" else result
+
+
+def copy_sign(size: Term, sign: Term) -> Term:
+    bits = dtypes.unsigned_like(size.dtype)
+    signed: Term = abs(size).view(bits) | (sign.view(bits) & 1 << bits.bitwidth - 1)
+    return signed.view(size.dtype)
+
+
+def _float_mod(x: Term, y: Term) -> Term:
+    wide = f"double_remainder({x.to(dtypes.float64)}, {y.to(dtypes.float64)})"
+    rest = x.made(wide, dtypes.float64).to(x.dtype)
+    return copy_sign(rest.where((rest < 0).ne(y < 0) & rest.ne(0), rest + y), y)
+
+
+def _cast(x: Term, dtype: DType) -> str:
+    source, name = x.dtype, type_name(dtype)
+    if source.is_narrow_float:
+        return _widened(x)
+    if dtype.is_narrow_float:
+        return _narrowed(x, dtype)
+    if dtype is dtypes.bool_:
+        return str(x.ne(0))
+    if source is dtypes.bool_:
+        return str(constant(x.code, 0, dtype).where(x, 1))
+    if source.is_float:
+        return _from_float(x, dtype)
+    is_signed = source.kind == "int"
+    if source.itemsize == 8:
+        if dtype.is_float:
+            width = "float" if dtype is dtypes.float32 else "double"
+            return f"{width}_nearest({abs(x)}, 0, {x.words[1] if is_signed else '0u'})"
+        return x.text if name == "vec2u" else _wrapped(f"bitcast<{name}>({x}.x)", dtype)
+    if dtype is dtypes.float64:
+        return f"word_to_double(bitcast<u32>(abs({x})), {f'bitcast<u32>({x})' if is_signed else '0u'})"
+    if name == "vec2u":
+        return f"long_from({x})" if is_signed else f"vec2u({x}, 0u)"
+    return f"kept(f32({x}))" if dtype.is_float else _wrapped(f"bitcast<{name}>({x})", dtype)
+
+
+def _from_float(x: Term, dtype: DType) -> str:
+    if dtype.is_float:
+        return f"float_to_double({x})" if dtype is dtypes.float64 else f"double_to_float({x})"
+    low, high = dtype.limits
+    if 8 in (x.dtype.itemsize, dtype.itemsize):
+        below, above = (constant(x.code, size, dtypes.uint64) for size in (-low, high))
+        whole = x.made(f"double_to_long({x.to(dtypes.float64)}, {below}, {above})", dtypes.uint64)
+        return whole.to(dtype).text
+    if dtype is dtypes.uint32:
+        return f"float_to_unsigned({x})"
+    return f"bitcast<{type_name(dtype)}>(clamp(float_to_signed({x}), i32({low}), i32({high})))"
+
+
+@functools.cache
+def _format(dtype: DType) -> tuple[int, ...]:
+    """Mantissa bits and bias; then the codes of the largest number, of overflow, of NaN and of the sign."""
+    facts = ml_dtypes.finfo(dtype.numpy)
+    samples = np.array([facts.max, np.inf, np.nan], np.float32)
+    sign = 1 << dtype.bitwidth - 1 if facts.min < 0 else 0
+    codes = (int(word) & (sign - 1) for word in words_of(samples.astype(dtype.numpy)))
+    return facts.nmant, 1 - facts.minexp, *codes, sign
+
+
+def _widened(x: Term) -> str:
+    if x.dtype in (dtypes.bfloat16, dtypes.tfloat32):
+        return f"bitcast<f32>({x} << {32 - x.dtype.bitwidth}u)"
+    if x.dtype is dtypes.float8_e8m0fnu:
+        return f"power_decoded({x})"
+    if x.dtype is dtypes.float16 and x.code.target.float16:
+        # Only this way: the other way, adapters choose how to round.
+        return f"kept(unpack2x16float({x}).x)"
+    mantissa, bias, largest, overflow, nan, sign = _format(x.dtype)
+    return f"small_decoded({x}, {mantissa}u, {bias}u, {largest}u, {overflow * (overflow != nan)}u, {sign}u)"
+
+
+def _narrowed(x: Term, dtype: DType) -> str:
+    if dtype in (dtypes.bfloat16, dtypes.tfloat32):
+        return f"shortened({x}, 16u)" if dtype is dtypes.bfloat16 else f"shortened({x}, 13u) << 13u"
+    if dtype is dtypes.float8_e8m0fnu:
+        return f"power_encoded({x})"
+    mantissa, bias, _, overflow, nan, sign = _format(dtype)
+    return f"small_encoded({x}, {mantissa}u, {bias}u, {overflow}u, {nan}u, {sign}u)"
+
+
+class Variable:
+    """A thread's own mutable element."""
+
+    def __init__(self, initial: Term) -> None:
+        self._model, self.name = initial, initial.code.var(initial.text)
+
+    def get(self) -> Term:
+        return Term(self._model.code, self._model.code.snapshot(self.name), self._model.dtype)
+
+    def set(self, value: Term) -> None:
+        value.code.line(f"{self.name} = {value};")
