@@ -19,7 +19,7 @@ FEATURES = {
     "float64": ("shader-f64", "shader-int64"),
     "packed_dots": (),
 }
-"""What each optional feature needs of the adapter. wgpu itself stands in for packed dots where they are missing."""
+"""What each optional feature needs of the adapter. wgpu stands in for packed dots that are missing."""
 
 _INTERFACES = ("Vulkan", "Metal", "D3D12")
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")

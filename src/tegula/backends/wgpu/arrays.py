@@ -80,7 +80,7 @@ class Arrays:
         return kinds
 
     def _stores_only_rounded_halves(self, written: set[Value]) -> bool:
-        """An `f16` needs no atomics to be stored, but it cannot be made from bits, so a NaN's could change."""
+        """Storing an `f16` needs no atomics, but it cannot be made from bits, so it could alter a NaN."""
         for op in self._kernel.body.walk():
             if op.kind in (*ir.WRITES, "load", "gather") and op.operands[0].dtype is dtypes.float16:
                 value = op.operands[-1]
@@ -95,7 +95,8 @@ class Arrays:
         for param, numbers in self._bindings.items():
             mode = "read_write" if self._arrangements[param].writable else "read"
             for number in numbers:
-                yield f"@group(0) @binding({number}) var<storage, {mode}> m{number}: array<{self._kinds[param]}>;"
+                variable = f"var<storage, {mode}> m{number}: array<{self._kinds[param]}>"
+                yield f"@group(0) @binding({number}) {variable};"
 
     def _params(self, memory: Value) -> list[Value]:
         if memory not in self._origins:
@@ -199,7 +200,7 @@ class Arrays:
 
     def _locked(self, place: str, cells: list[_Cell], kind: str, values: list[Term]) -> Term:
         """WGSL has no atomics of two words. The lock is freed in the turn that took it, since the threads
-        of a subgroup leave a loop together. Bindings start at multiples of 256 bytes, so all views agree on it.
+        of a subgroup leave a loop together. Bindings start at multiples of 256 bytes, so views agree on it.
         """
         code, old = self._code, Variable(values[0])
         lock, is_done = f"&report.locks[{place} % 32u]", code.var("false")

@@ -97,7 +97,7 @@ class WgpuDevice:
         return WgpuProgram(self, kernel)
 
     def run(self, launches: Sequence[Launch]) -> None:
-        """There is one log and one report, so a launch that prints, or that could fail twice, ends a submit."""
+        """There is one log and one report, so a launch that prints, or may fail twice, ends a submit."""
         with self._lock, self._trying("run a launch"):
             batch: list[Launch] = []
             checked: dict[int, Launch] = {}

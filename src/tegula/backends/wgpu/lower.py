@@ -211,7 +211,7 @@ class _Lowering:
             self.code.line("return;")
 
     def _print(self, op: Op) -> None:
-        """A kernel that prints has one workgroup. Its log is a count of words, then each site and its tiles."""
+        """A kernel that prints has one workgroup. Its log is a count of words, then sites and tiles."""
         code, tiles, start = self.code, self.tiles, 2
 
         def log(place: str, word: str) -> None:

@@ -41,7 +41,7 @@ class Fold:
     def own_places(
         self, lane: Place, length: int, *, in_order: bool, limit: Limit | None = None
     ) -> Iterator[Place]:
-        """In order, a lane takes one run of the line. Otherwise neighbours read neighbours, which is faster."""
+        """In order, a lane takes one run of the line. Otherwise neighbours read neighbours."""
         code, share, limit = self.tiles.code, -(-length // self.lanes), length if limit is None else limit
         with code.count(share if in_order else turns(limit, self.lanes)) as counter:
             step = Place.below(share, counter)
@@ -76,7 +76,7 @@ class Fold:
         ]
 
     def gather_in_first_lane(self, totals: Sequence[Variable]) -> None:
-        """Combines neighbours pairwise, so that the order is kept and does not depend on the subgroup's size."""
+        """Combines neighbours pairwise, which keeps the order, whatever the subgroup's size."""
         tiles, code = self.tiles, self.tiles.code
         gap = code.var("1u")
         if code.target.subgroups:

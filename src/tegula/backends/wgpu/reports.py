@@ -1,7 +1,7 @@
 """How a failed check and a print reach the host.
 
-A workgroup stops at its first failure, and leaves the details in a slot of its own. The header names the launch
-and its lowest block that failed. Later launches of the batch see the header, and do nothing.
+A workgroup stops at its first failure, and leaves the details in a slot of its own. The header names the
+launch and its lowest block that failed. Later launches of the batch see the header, and do nothing.
 """
 
 from collections.abc import Callable, Iterator, Sequence
