@@ -7,11 +7,29 @@ import zlib
 import numpy as np
 import pytest
 
+from tegula.backends.device import DeviceError
+from tegula.runtime import devices
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--full", action="store_true", help="run every case of the big matrices, and real models"
     )
+    parser.addoption("--gpu", action="store_true", help="use real GPUs only, and stop if there is none")
+
+
+def pytest_sessionstart(session):
+    if not session.config.getoption("--gpu"):
+        return
+    causes = []
+    for name in devices.GPUS:
+        try:
+            if not (adapter := devices.choose(name).adapter).is_software:
+                return
+            causes.append(f"{name}: {adapter.model} is a software adapter")
+        except DeviceError as error:
+            causes.append(f"{name}: {error.__cause__ or error}")
+    pytest.exit("\n  ".join(["--gpu needs a real GPU, and this machine has none", *causes]), returncode=1)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,8 +70,9 @@ def rng(request):
 
 
 @pytest.fixture(scope="session")
-def need():
-    """`need.module(name)` and `need.program(name)` skip when the tool is missing, but fail in CI."""
+def need(request):
+    """`need.module`, `need.program` and `need.device` skip when the tool is missing, but fail in CI."""
+    on_gpu = request.config.getoption("--gpu")
 
     def missing(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
@@ -70,4 +89,20 @@ def need():
         def program(name):
             return shutil.which(name) or missing(name)
 
+        @staticmethod
+        def device(name):
+            """An open GPU back end. A software adapter will do, unless the run has --gpu."""
+            try:
+                return devices.choose(name, allow_software=not on_gpu)
+            except DeviceError as error:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
     return Need
+
+
+@pytest.fixture(params=devices.GPUS)
+def gpu(request, need, monkeypatch):
+    """The name of a GPU back end that `to_device` can be given."""
+    need.device(request.param)
+    monkeypatch.setenv("TEGULA_ALLOW_SOFTWARE", "1")
+    return request.param

@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from tegula import cache, dispatch, llm, ops, quant, tile
     from tegula.dispatch.profiling import profile
     from tegula.runtime.arrays import Spec
+    from tegula.runtime.device_arrays import DeviceArray, to_device
+    from tegula.runtime.devices import synchronize
     from tegula.runtime.graph import capture
     from tegula.runtime.stream import Stream
     from tegula.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
+    "DeviceArray",
     "Spec",
     "Stream",
     "TegulaError",
@@ -31,16 +34,21 @@ __all__ = [
     "profile",
     "quant",
     "set_num_threads",
+    "synchronize",
     "tile",
+    "to_device",
 ]
 
 _HOMES = {
+    "DeviceArray": "runtime.device_arrays",
     "Spec": "runtime.arrays",
     "Stream": "runtime.stream",
     "capture": "runtime.graph",
     "get_num_threads": "runtime.threads",
     "profile": "dispatch.profiling",
     "set_num_threads": "runtime.threads",
+    "synchronize": "runtime.devices",
+    "to_device": "runtime.device_arrays",
 }
 
 

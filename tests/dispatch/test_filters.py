@@ -175,5 +175,6 @@ def test_the_codes_keep_their_values():
     assert " ".join(Code) == (
         "bad_dimensions bad_group_size unsupported_bits missing_biases unsupported_format "
         "unsupported_dtype bad_argument unsupported_regime unsupported_layout unsupported_trait "
-        "wrong_platform missing_features insufficient_precision not_deterministic reference_forbidden"
+        "wrong_platform missing_features insufficient_precision not_deterministic reference_forbidden "
+        "device_limit"
     )

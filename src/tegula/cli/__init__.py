@@ -20,6 +20,7 @@ for command in (
     models.generate,
     models.warmup,
     dispatcher.info,
+    dispatcher.devices,
     dispatcher.kernels,
     dispatcher.explain,
     dispatcher.verify,

@@ -24,6 +24,7 @@ MaxError = Annotated[
 Quantize = Annotated[
     str | None, typer.Option(help="Quantize the matrices as they load, such as q4_0 or q8_0.")
 ]
+Device = Annotated[str, typer.Option(help="cpu, wgpu, or triton (also called cuda).")]
 Exact = Annotated[bool, typer.Option("--exact", help="Do not round activations to int8.")]
 
 _SHORT_NAMES = {

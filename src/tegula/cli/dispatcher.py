@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tegula.cli import output
-from tegula.cli.arguments import Arguments, MaxError, find_op, parse_call
+from tegula.cli.arguments import Arguments, Device, MaxError, find_op, parse_call
 from tegula.cli.output import AsJson
 from tegula.errors import ArgumentError
 
@@ -26,7 +26,7 @@ def info(
     import tegula
     from tegula.backends.cpu import jit
     from tegula.dispatch import platforms
-    from tegula.runtime import disk, launcher
+    from tegula.runtime import devices, disk
 
     platform = platforms.this_platform()
     roofline = platforms.measure_roofline() if measure else platforms.roofline_of(platform)
@@ -34,7 +34,7 @@ def info(
         described = {
             name: value for name, value in dataclasses.asdict(platform).items() if name != "roofline"
         }
-        backends = {"backends": launcher.BACKENDS, "backend": launcher.backend(), "llvm": jit.LLVM_VERSION}
+        backends = {"backends": devices.BACKENDS, "backend": devices.backend(), "llvm": jit.LLVM_VERSION}
         output.print_json(
             {"version": tegula.__version__, "platform": described, "roofline": vars(roofline), **backends}
         )
@@ -47,14 +47,41 @@ def info(
         "Threads": platform.threads,
         "Roofline": f"{flops:.0f} GFLOP/s in float32, {moved:.0f} GB/s",
         "Back ends": ", ".join(
-            f"{name} (in use)" if name == launcher.backend() else name for name in launcher.BACKENDS
+            f"{name} (in use)" if name == devices.backend() else name for name in devices.BACKENDS
         ),
         "Cache": disk.root(),
     }
     output.print_table(("Item", "Value"), rows.items())
 
 
-def kernels(op: AnyOp = None, as_json: AsJson = False) -> None:
+def devices(as_json: AsJson = False) -> None:
+    """Show the adapter that each GPU back end would use, or why it has none."""
+    from tegula.backends.device import DeviceError
+    from tegula.runtime.devices import GPUS, choose
+
+    found: list[dict[str, Any]] = []
+    for name in GPUS:
+        try:
+            adapter = choose(name).adapter
+            lists = {"features": sorted(adapter.features), "limits": dict(adapter.limits)}
+            found.append({"device": name, "adapter": vars(adapter) | lists, "error": None})
+        except DeviceError as error:
+            found.append({"device": name, "adapter": None, "error": str(error)})
+    if as_json:
+        output.print_json(found)
+        return
+    rows = (
+        (
+            x["device"],
+            x["error"] or x["adapter"]["model"],
+            " ".join(x["adapter"]["features"]) if x["adapter"] else "",
+        )
+        for x in found
+    )
+    output.print_table(("Device", "Adapter", "Features"), rows)
+
+
+def kernels(op: AnyOp = None, device: Device = "cpu", as_json: AsJson = False) -> None:
     """List the kernels, and what each declares."""
     from tegula import dispatch
     from tegula.dispatch.filters import show_trait
@@ -76,7 +103,7 @@ def kernels(op: AnyOp = None, as_json: AsJson = False) -> None:
             "revision": kernel.revision,
         }
         for each in ([find_op(op)] if op else dispatch.ops().values())
-        for kernel in dispatch.kernels(each)
+        for kernel in dispatch.kernels(each, device)
     ]
     if as_json:
         output.print_json(found)
@@ -99,15 +126,21 @@ def explain(
     ] = False,
     regime: Annotated[str | None, typer.Option(help="Ask about this regime, whatever the shapes.")] = None,
     cpu: Annotated[str | None, typer.Option(help="Ask about another CPU, such as neoverse-n1.")] = None,
+    device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Say which kernel would run a call, and why each other would not. Exits with 1 if none can."""
     from tegula import dispatch
+    from tegula.dispatch.calls import describe
+    from tegula.dispatch.placement import described_on
 
     asked = find_op(op)
+    named = {
+        role: described_on(describe(role, x), device) for role, x in parse_call(asked, arguments).items()
+    }
     platform = dispatch.Platform.of_cpu(cpu, dispatch.this_platform().threads) if cpu else None
     with dispatch.policy(max_error=max_error, objective=objective, deterministic=deterministic):
-        receipt = dispatch.explain(asked, regime=regime, platform=platform, **parse_call(asked, arguments))
+        receipt = dispatch.explain(asked, regime=regime, platform=platform, **named)
     typer.echo(receipt.to_json() if as_json else receipt)
     raise typer.Exit(not receipt.executable)
 
@@ -117,6 +150,7 @@ def verify(
     kernel: Annotated[str | None, typer.Option(help="Only kernels of this name.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only so many samples for each kernel.")] = None,
     all_configs: Annotated[bool, typer.Option("--all-configs", help="Every tile configuration too.")] = False,
+    device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Test each kernel's results and precision claims against float64. Exits with 1 on a broken claim."""
@@ -131,7 +165,9 @@ def verify(
     with output.progress_bar("Verifying") as update:
         for done, each in enumerate(chosen):
             update(done, len(chosen))
-            verdicts += dispatch.verify(each, kernel=kernel, limit=limit, all_configs=all_configs)
+            verdicts += dispatch.verify(
+                each, kernel=kernel, limit=limit, all_configs=all_configs, device=device
+            )
         update(len(chosen), len(chosen))
     if as_json:
         output.print_json([_verdict_fields(verdict) for verdict in verdicts])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tegula.cli import output
-from tegula.cli.arguments import Exact, Quantize
+from tegula.cli.arguments import Device, Exact, Quantize
 from tegula.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -23,14 +23,18 @@ MODEL_HELP = "A hub name, a checkpoint folder or a .gguf file."
 
 @contextlib.contextmanager
 def loaded(
-    name: str, quantize: str | None, exact: bool, check: Callable[[Model], object] | None = None
+    name: str,
+    quantize: str | None,
+    exact: bool,
+    check: Callable[[Model], object] | None = None,
+    device: str = "cpu",
 ) -> Iterator[Model]:
     """The model, under the policy that the command line runs it with. `check` runs before the slow part."""
     from tegula import dispatch, llm
     from tegula.ops.products.integers import INT8_ERROR
 
     with output.progress_bar(f"Quantizing to {quantize}" if quantize else "Loading") as update:
-        model = llm.Model(name, quantize, progress=update)
+        model = llm.Model(name, quantize, device=device, progress=update)
         if check:
             check(model)
         rounds = model.weights.is_quantized and not exact
@@ -51,13 +55,14 @@ def generate(
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     exact: Exact = False,
+    device: Device = "cpu",
 ) -> None:
     """Answer a prompt. Text goes to standard output; progress and speeds go to standard error."""
 
     def ask(runner: Model) -> Generation:
         return runner.generate(prompt, max_tokens, temperature, seed=seed, chat=not raw)
 
-    with loaded(model, quantize, exact, check=ask) as runner:
+    with loaded(model, quantize, exact, check=ask, device=device) as runner:
         answer = ask(runner)
         with output.progress_bar("Compiling") as update:
             runner.warm_up(update, prompt_tokens=answer.prompt_tokens)

@@ -30,7 +30,8 @@ def poison(outputs: Sequence[Array]) -> None:
 
 
 def errors(results: Sequence[Array], expected: Sequence[Array]) -> dict[str, float]:
-    found = [_errors(result, truth) for result, truth in zip(results, expected, strict=True) if result.size]
+    pairs = zip(map(np.asarray, results), expected, strict=True)
+    found = [_errors(result, truth) for result, truth in pairs if result.size]
     return {name: max((each[name] for each in found), default=0.0) for name in BOUNDS}
 
 

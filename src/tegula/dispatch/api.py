@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tegula.compiler import dtypes
-from tegula.dispatch import costs, policies, registry, running, samples, selection, tuning
+from tegula.dispatch import costs, placement, policies, registry, running, samples, selection, tuning
 from tegula.dispatch.calls import Call, Problem, require_known
 from tegula.dispatch.op import Op
 from tegula.dispatch.plans import log
@@ -21,6 +21,7 @@ from tegula.dispatch.profiling import Profile
 from tegula.dispatch.receipts import Receipt
 from tegula.dispatch.registry import Band, Definition, Kernel, Oracle
 from tegula.errors import ArgumentError
+from tegula.runtime import devices
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,33 +79,20 @@ def define(
     return decorate
 
 
-def register(
-    op: Any, *, name: str, band: str | Band = Band.PLUGIN, cost: Any = None, **declarations: Any
-) -> Callable[[F], F]:
-    """Adds a kernel: a function of the op's arguments, as NumPy arrays.
+def register(op: Any, *, name: str, band: str | Band = Band.PLUGIN, **declarations: Any) -> Callable[[F], F]:
+    """Adds a kernel: a function of the op's arguments, as NumPy arrays or, on a GPU, `DeviceArray`s.
 
     It gives its results, or fills them in if it has a parameter `out`. A configuration arrives as
-    keywords. `cost` is a function of the `Call` (and the `Platform`, if it takes two arguments), or a
-    mapping of arithmetic expressions. The other declarations are the fields of `Kernel`.
+    keywords. `cost` and `accepts` are functions of the `Call` (and the `Platform`, if they take two
+    arguments). A cost may also be a mapping of arithmetic expressions. The declarations are the fields
+    of `Kernel`.
     """
     definition = registry.definition_of(op)
-    for field in declarations:
-        require_known("declaration", field, (each.name for each in dataclasses.fields(Kernel)))
-    if isinstance(band, str):
-        require_known("band", band, (each.name.lower() for each in Band))
-    for role in declarations.get("dtypes", ()):
-        require_known(f"argument of {definition.name}", role, definition.signature.parameters)
-    for regime in declarations.get("regimes", ()):
-        require_known(f"regime of {definition.name}", regime, definition.regimes)
-    declarations["dtypes"] = {
-        role: _kind_names(kinds) for role, kinds in declarations.get("dtypes", {}).items()
-    }
-    estimate = _on_any_platform(_cost_function(cost))
+    fields = _fields(definition, declarations | {"band": band})
 
     def decorate(function: F) -> F:
         _check_name("kernel", name, (*definition.kernels, *policies.OBJECTIVES))
-        own_band = Band[band.upper()] if isinstance(band, str) else band
-        kernel = Kernel(name=name, function=function, band=own_band, cost=estimate, **declarations)
+        kernel = Kernel(name=name, function=function, **fields)
         definition.kernels = definition.kernels | {name: kernel}
         definition.invalidate()
         return function
@@ -112,10 +100,33 @@ def register(
     return decorate
 
 
-def _on_any_platform(cost: Any) -> Any:
-    if cost is None or len(inspect.signature(cost).parameters) > 1:
-        return cost
-    return lambda call, platform: cost(call)
+def _fields(definition: Definition, declarations: Mapping[str, Any]) -> dict[str, Any]:
+    """Declarations, checked and in the form that `Kernel` keeps."""
+    fields = dict(declarations)
+    for field in fields:
+        require_known("declaration", field, (each.name for each in dataclasses.fields(Kernel)))
+    if isinstance(band := fields.get("band"), str):
+        require_known("band", band, (each.name.lower() for each in Band))
+        fields["band"] = Band[band.upper()]
+    for role in fields.get("dtypes", ()):
+        require_known(f"argument of {definition.name}", role, definition.signature.parameters)
+    for regime in fields.get("regimes", ()):
+        require_known(f"regime of {definition.name}", regime, definition.regimes)
+    for device in fields.get("also_on", ()):
+        require_known("device", devices.canonical(device), devices.GPUS)
+    forms: dict[str, Callable[[Any], Any]] = {
+        "dtypes": lambda roles: {role: _kind_names(kinds) for role, kinds in roles.items()},
+        "cost": lambda cost: _on_any_platform(_cost_function(cost)),
+        "accepts": _on_any_platform,
+        "also_on": lambda others: {device: _fields(definition, own) for device, own in others.items()},
+    }
+    return {name: forms[name](value) if name in forms else value for name, value in fields.items()}
+
+
+def _on_any_platform(function: Any) -> Any:
+    if function is None or len(inspect.signature(function).parameters) > 1:
+        return function
+    return lambda call, platform: function(call)
 
 
 def _kind_names(kinds: Any) -> tuple[str, ...]:
@@ -140,9 +151,11 @@ def register_oracle(op: Any, oracle: Oracle | None) -> None:
     definition.invalidate()
 
 
-def kernels(op: Any) -> list[Kernel]:
+def kernels(op: Any, device: str = devices.HOST) -> list[Kernel]:
+    """Every kernel of an op, with what it declares for a device."""
     registry.plugins()
-    return list(registry.definition_of(op).kernels.values())
+    require_known("device", devices.canonical(device), (devices.HOST, *devices.GPUS))
+    return registry.definition_of(op).kernels_on(device)
 
 
 def ops() -> dict[str, Op]:
@@ -239,8 +252,10 @@ def _warm(op: Any, *arguments: Any) -> None:
     arguments, named = (arguments, {}) if named is None else (arguments[:-1], named)
     kernel = named.pop("kernel", None)
     bound = selection.bind(definition, arguments, named)
-    selection.resolved(definition, bound, kernel=kernel)  # Refuses a bad spec before it is made real.
-    values = running.with_copies(samples.materialize(bound), definition.mutates)
+    # This refuses a bad spec before it is made real.
+    device = selection.resolved(definition, bound, kernel=kernel).valid_call.device
+    copies = running.with_copies(samples.materialize(bound), definition.mutates)
+    values = {name: placement.to_device(value, device) for name, value in copies.items()}
     # In the caller's own form, since that is part of a plan's key.
     positional = list(values.values())[: len(arguments)]
     Op(definition)(*positional, kernel=kernel, **{name: values[name] for name in named})

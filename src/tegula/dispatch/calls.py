@@ -13,7 +13,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaError
-from tegula.runtime.arrays import Spec, as_numpy, element_strides, is_array
+from tegula.runtime.arrays import Spec, element_strides, is_array
+from tegula.runtime.device_arrays import device_of, viewed
+from tegula.runtime.devices import HOST
 
 
 class Code(enum.StrEnum):
@@ -34,6 +36,7 @@ class Code(enum.StrEnum):
     PRECISION = "insufficient_precision"
     DETERMINISM = "not_deterministic"
     STRICT = "reference_forbidden"
+    LIMIT = "device_limit"
 
 
 class InvalidCall(ArgumentError):
@@ -100,8 +103,8 @@ def kind_of(tensor: Spec | Packed) -> str:
 
 def describe(name: str, value: Any) -> Any:
     if is_array(value):
-        array = as_numpy(value, name)
-        return Spec(array.shape, array.dtype, element_strides(array))
+        array = viewed(value, name)
+        return Spec(array.shape, array.dtype, element_strides(array), device_of(array))
     if hasattr(getattr(value, "spec", None), "flaw"):
         return value.spec
     if isinstance(value, np.generic):
@@ -111,16 +114,11 @@ def describe(name: str, value: Any) -> Any:
 
 def to_plain(described: Any) -> Any:
     """For JSON."""
-    if isinstance(described, Spec):
-        return {
-            "kind": "array",
-            "shape": described.shape,
-            "dtype": described.dtype.name,
-            "strides": described.strides,
-        }
     if is_tensor(described):
-        kind = next((name for name, cls in packed_kinds.items() if isinstance(described, cls)), "opaque")
-        return {"kind": kind, **dataclasses.asdict(described)}
+        kinds = {"array": Spec} | packed_kinds
+        kind = next((name for name, cls in kinds.items() if isinstance(described, cls)), "opaque")
+        fields = dataclasses.asdict(described) | ({"dtype": kind_of(described)} if kind == "array" else {})
+        return {"kind": kind} | {name: x for name, x in fields.items() if (name, x) != ("device", HOST)}
     if isinstance(described, tuple):
         return [to_plain(item) for item in described]
     return described if isinstance(described, bool | int | float | str | None) else repr(described)
@@ -170,6 +168,8 @@ class Call:
     features: frozenset[str]
     results: tuple[str, ...] = ()
     """The names of all outputs in order, absent ones included."""
+    device: str = HOST
+    """Where the tensors lie."""
 
     @property
     def tensors(self) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """Whether a kernel can run a call, and if not, why."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from tegula.compiler import dtypes
+from tegula.dispatch import placement, registry
 from tegula.dispatch.calls import Call, Code, Packed, kind_of
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.registry import Band, Kernel, MultipleOf
 from tegula.runtime.arrays import Spec
+from tegula.runtime.devices import HOST, canonical
 
 Refusal = tuple[str, str]
 
@@ -18,20 +21,44 @@ _DTYPE_NAMES = frozenset(dtype.name for dtype in dtypes.BY_NUMPY)
 def refusal(
     kernel: Kernel, call: Call, platform: Platform, policy: Policy, *, is_forced: bool
 ) -> Refusal | None:
-    found = next(_incapabilities(kernel, call, platform), None)
-    return found or next(shortfalls(kernel, policy, is_forced=is_forced), None)
+    reasons = itertools.chain(
+        _misplacements(kernel, call, platform, is_asked_for=is_forced or policy.objective == "debug"),
+        _incapabilities(kernel, call, platform),
+        shortfalls(kernel, policy, is_forced=is_forced),
+    )
+    return next(reasons, None)
+
+
+def _misplacements(
+    kernel: Kernel, call: Call, platform: Platform, *, is_asked_for: bool
+) -> Iterator[Refusal]:
+    if call.device != HOST:
+        role, tensor = next(iter(call.tensors.items()))
+        if call.device != canonical(platform.device):
+            yield Code.PLATFORM, f"`{role}` is on {tensor.device}, but the platform is {platform.device}"
+        needed = kernel.platform.device
+        if kernel.band is not Band.REFERENCE and needed is not None and canonical(needed) != call.device:
+            yield Code.PLATFORM, f"`{role}` is on {tensor.device}, but it runs on {needed}"
+    if kernel.band is Band.REFERENCE and platform.device != HOST:
+        if not is_asked_for:
+            yield Code.PLATFORM, f"it runs on the host, so on {platform.device} it runs only when it is named"
+        return
+    # Under TEGULA_BACKEND, the launches of a kernel that was written for host arrays go to the GPU too.
+    is_carried = call.device == kernel.platform.device == HOST != platform.device and kernel.capturable
+    if not is_carried and (mismatch := kernel.platform.mismatch(platform)):
+        yield Code.PLATFORM, mismatch
+    if platform.array_bytes is not None and isinstance(
+        excess := placement.rows_at_once(registry.definition_of(call.op), call, platform), str
+    ):
+        yield Code.LIMIT, excess
 
 
 def _incapabilities(kernel: Kernel, call: Call, platform: Platform) -> Iterator[Refusal]:
-    if mismatch := kernel.platform.mismatch(platform):
-        yield Code.PLATFORM, mismatch
     if lacking := sorted(set(kernel.platform.features) - set(platform.features)):
         yield Code.FEATURES, f"it needs {', '.join(lacking)}, which {platform} lacks"
     for role, tensor in call.tensors.items():
         is_plain = isinstance(tensor, Spec)
         allowed = kernel.dtypes.get(role)
-        if is_plain and tensor.device.partition(":")[0] not in ("cpu", platform.device):
-            yield Code.PLATFORM, f"`{role}` is on {tensor.device}, but the platform is {platform.device}"
         if allowed is not None or kernel.band is not Band.REFERENCE:
             yield from _wrong_kind(role, tensor, allowed)
         if is_plain and not kernel.strided and not _is_row_major(tensor):
@@ -51,7 +78,7 @@ def _incapabilities(kernel: Kernel, call: Call, platform: Platform) -> Iterator[
             Code.FEATURES,
             f"it gives {', '.join(kernel.outputs)}, but the call needs {', '.join(call.results)}",
         )
-    if kernel.accepts and (found := kernel.accepts(call)):
+    if kernel.accepts and (found := kernel.accepts(call, platform)):
         yield found
 
 

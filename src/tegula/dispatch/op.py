@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -14,13 +15,15 @@ from tegula.dispatch import overrides, policies, registry, running
 from tegula.dispatch.plans import Plan
 from tegula.dispatch.registry import Definition, Kernel
 from tegula.runtime import threads
-from tegula.runtime.arrays import as_numpy, is_array, is_torch
+from tegula.runtime.arrays import as_numpy, is_array, is_gpu_tensor, is_torch
+from tegula.runtime.device_arrays import DeviceArray, as_tensor, device_of, from_tensor, shadow_of
 from tegula.runtime.signature_key import call_key
 
 _MAX_PLANS = 4096
 
 # `os.environ.get` costs as much as a launch; the table behind it gives the same object each time.
 _environment = os.environ._data.get  # type: ignore[attr-defined]
+_BACKEND = os.environ.encodekey("TEGULA_BACKEND")
 _current_scope = policies.scope.get
 
 
@@ -53,7 +56,7 @@ class Op:
         expect: str | None = None,
         **named: Any,
     ) -> Any:
-        # Tuning records and tile configurations depend on the thread count, so it is part of the key.
+        # Tuning records and tile configurations depend on the thread count and the back end.
         parts: tuple[Any, ...]
         parts = (
             arguments,
@@ -62,26 +65,38 @@ class Op:
             expect,
             _current_scope(),
             _environment(self._variable),
+            _environment(_BACKEND),
             threads._chosen,
         )
         if named:
             parts += (*named, *named.values())
         plan = self._plans.get(key := call_key(parts))
         if plan is None:
-            if any(map(_is_foreign, (*arguments, *named.values(), *running.as_outputs(out)))):
+            values = (*arguments, *named.values(), *running.as_outputs(out))
+            if any(map(_is_foreign, values)):
                 return self._call_converted(arguments, named, out, kernel, expect)
-            plan = Plan(self.definition, arguments, named, out, kernel, expect)
-            if key is not None:
-                self._remember(key, plan, parts)
+            if any(type(value) is DeviceArray for value in values):
+                # Native code cannot read a device's array, but it can read its shadow.
+                parts = (_shadows(parts), *(sys.intern(device_of(x)) for x in values if is_array(x)))
+                plan = self._plans.get(key := call_key(parts))
+            if plan is None:
+                plan = Plan(self.definition, arguments, named, out, kernel, expect)
+                if key is not None:
+                    self._remember(key, plan, parts)
         return plan.run(arguments, named, out)
 
     def _call_converted(self, arguments: Any, named: Any, out: Any, kernel: Any, expect: Any) -> Any:
-        """Views other libraries' arrays as NumPy's, and gives the results back in their kind."""
+        """Views other libraries' arrays as NumPy's or a device's, and gives results of their kind."""
         originals = (*arguments, *named.values())
         values = [_native(value) for value in originals]
         given = tuple(map(_native, out)) if isinstance(out, tuple) else _native(out)
         keywords = dict(zip(named, values[len(arguments) :], strict=True))
         result = self(*values[: len(arguments)], out=given, kernel=kernel, expect=expect, **keywords)
+        bound = dict(zip(self.definition.signature.parameters, arguments, strict=False)) | named
+        changed = (*running.as_outputs(out), *(bound[role] for role in self.definition.mutates))
+        if tensors := list(filter(is_gpu_tensor, changed)):
+            # Autograd must learn that a tensor which it has saved was overwritten.
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
         if out is not None:
             return out
         model = next(filter(is_array, originals), None)
@@ -90,6 +105,8 @@ class Op:
         def restore(output: Any) -> Any:
             if id(output) in by_view:
                 return by_view[id(output)]
+            if output is not None and is_gpu_tensor(model):
+                return as_tensor(output)
             if output is None or not (_is_foreign(model) and hasattr(model, "__array_namespace__")):
                 return output
             namespace = model.__array_namespace__()  # type: ignore[union-attr]
@@ -122,9 +139,15 @@ def op_named(name: str) -> Op:
 
 
 def _is_foreign(value: Any) -> bool:
+    if is_torch(value):
+        return is_gpu_tensor(value)
     return isinstance(value, list | np.generic) or (
-        is_array(value) and not isinstance(value, np.ndarray) and not is_torch(value)
+        is_array(value) and not isinstance(value, np.ndarray | DeviceArray)
     )
+
+
+def _shadows(value: Any) -> Any:
+    return tuple(map(_shadows, value)) if type(value) is tuple else shadow_of(value)
 
 
 def _native(value: Any) -> Any:
@@ -132,4 +155,6 @@ def _native(value: Any) -> Any:
         return tuple(map(_native, value))
     if isinstance(value, np.generic):
         return value.item()
+    if is_gpu_tensor(value):
+        return from_tensor(value, "an argument")
     return as_numpy(value, "an argument") if _is_foreign(value) else value

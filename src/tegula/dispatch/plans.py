@@ -12,18 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from tegula.dispatch import profiling, running, selection, tuning
+from tegula.dispatch import placement, profiling, running, selection, tuning
 from tegula.dispatch.calls import Code, InvalidCall, InvalidDType, is_tensor, show, suggestion
 from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
-from tegula.runtime import graph, safety
+from tegula.runtime import devices, graph, safety
 from tegula.runtime.arrays import as_numpy, as_torch, is_array, is_torch
+from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 
 log = logging.getLogger("tegula.dispatch")
 
 # Warnings are given two frames below `Op.__call__`, and point at its caller.
 _CALLER = 4
+_ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
 def _viewed(value: Any) -> Any:
@@ -58,13 +60,19 @@ class Plan:
         self.generation, self._policy = chosen.generation, chosen.receipt.policy
         self._has_torch = any(map(is_torch, (*bound.values(), *running.as_outputs(out))))
         self._gives_torch = is_torch(next(filter(is_array, bound.values()), None))
-        allocators = [running.allocator(spec) for spec in running.written(definition, call)]
+        allocators = [running.allocator(spec, call.device) for spec in running.written(definition, call)]
         self._allocate: Any = (
             allocators[0] if len(allocators) == 1 else lambda: tuple([f() for f in allocators])
         )
         self._is_empty = running.is_empty(definition, call)
         self._kernel = chosen.admitted[0]
         self._function = running.runner(definition, self._kernel, chosen.config, self._roles)
+        self._check_values = definition.check_values
+        if (platform := chosen.receipt.platform).device != devices.HOST:
+            self._function = placement.fitted(
+                self._function, definition, self._kernel, call, platform, self._roles
+            )
+            self._check_values = self._check_values and placement.checking_on_host(self._check_values)
         self._surprise = self._surprise_of(chosen, expect)
         self._is_plain = not (self._surprise or self._is_empty or definition.check_values)
         self._is_plain &= self._kernel.capturable
@@ -105,7 +113,11 @@ class Plan:
                         Code.ARGUMENT, f"{op}: this call has no {name}, so its `out` must be None"
                     )
                 continue
-            array = as_numpy(given, "out")
+            array = viewed(given, "out")
+            if (device := device_of(array)) != self._call.device:
+                raise InvalidCall(
+                    Code.PLATFORM, f"{op}: `out` is on {device}, but the arguments are on {self._call.device}"
+                )
             message = f"{op}: `out` must be {show(spec)}, got {array.dtype}{list(array.shape)}"
             if array.shape != spec.shape:
                 raise InvalidCall(Code.DIMENSIONS, message)
@@ -114,7 +126,7 @@ class Plan:
             self._check_writable("out", array)
 
     def _check_writable(self, role: str, tensor: Any) -> None:
-        array = as_numpy(tensor, role)
+        array = shadow_of(viewed(tensor, role))
         if not array.flags.writeable or safety.overlaps_itself(array):
             flaw = "overlaps itself" if array.flags.writeable else "is read-only"
             raise InvalidCall(Code.LAYOUT, f"{self._call.op}: `{role}` {flaw}, so it cannot be written")
@@ -130,7 +142,7 @@ class Plan:
                 *zip(self._roles, values, strict=True),
                 *(("out", x) for x in outputs[:place]),
             ):
-                if role == own or not (isinstance(value, np.ndarray) and np.may_share_memory(output, value)):
+                if role == own or not (isinstance(value, _ARRAYS) and np.may_share_memory(output, value)):
                     continue
                 is_allowed = role in definition.in_place and safety.is_same_view(output, value)
                 if not is_allowed and safety.overlap(output, value):
@@ -175,8 +187,8 @@ class Plan:
         call, kernel = self._call, self._kernel
         if self._surprise:
             warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER)
-        if self._definition.check_values:
-            self._definition.check_values(*arguments, **named)
+        if self._check_values:
+            self._check_values(*arguments, **named)
         if self._is_empty:
             return
         if not kernel.capturable:
@@ -184,6 +196,7 @@ class Plan:
         start = time.perf_counter()
         self._function(*arguments, out=target, **named)
         if profiling.active:
+            devices.synchronize()
             times = start, time.perf_counter() - start
             record = profiling.Record(
                 call.op, kernel.name, call.arguments, self._policy, *times, threading.get_ident()

@@ -16,11 +16,13 @@ import numpy as np
 
 from tegula.backends.cpu.target import MODELS, Target, host
 from tegula.errors import ArgumentError
-from tegula.runtime import disk, threads, timing
+from tegula.runtime import devices, disk, threads, timing
 
 # For a machine that cannot be measured: one core's clock and its share of the memory bus.
 _NOMINAL_HERTZ = 3e9
 _NOMINAL_CORE_BANDWIDTH = 12e9
+# No GPU is measured. These rates, of a middling card, only weigh arithmetic against memory traffic.
+_NOMINAL_GPU = (10e12, 400e9)
 _VENDORS = {"znver": "amd", "bdver": "amd", "btver": "amd", "apple": "apple"}
 
 
@@ -48,6 +50,8 @@ class Platform:
     model: str = ""
     threads: int = 1
     roofline: Roofline | None = None
+    array_bytes: int | None = dataclasses.field(default=None, repr=False)
+    """The most that one argument of a kernel may span."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", tuple(sorted(self.features)))
@@ -75,7 +79,8 @@ class Requirement:
     def mismatch(self, platform: Platform) -> str | None:
         for name in ("device", "vendor", "architecture"):
             needed, found = getattr(self, name), getattr(platform, name)
-            if needed not in (None, found):
+            is_alias = name == "device" and devices.canonical(needed) == devices.canonical(found)
+            if needed not in (None, found) and not is_alias:
                 return f"it needs the {name} {needed}, but the platform has {found or 'none named'}"
         rest = f"of the architecture, but the platform has {platform.version}"
         if self.min_version is not None and platform.version < self.min_version:
@@ -97,8 +102,13 @@ def _of_target(target: Target, thread_count: int) -> Platform:
     return Platform("cpu", vendor, architecture, version, target.features, target.cpu, thread_count)
 
 
-def this_platform() -> Platform:
-    return _of_host(threads.get_num_threads())
+def this_platform(device: str = devices.HOST) -> Platform:
+    """This machine's CPU, or its "wgpu" or "triton" device."""
+    if (name := devices.canonical(device)) == devices.HOST:
+        return _of_host(threads.get_num_threads())
+    adapter = devices.queue_of(name).adapter
+    described = adapter.vendor, adapter.architecture, adapter.version, adapter.features, adapter.model
+    return Platform(name, *described, array_bytes=adapter.limits.get("array_bytes"))
 
 
 @functools.cache
@@ -114,6 +124,8 @@ def roofline_of(platform: Platform, *, may_measure: bool = True) -> Roofline:
     """The one that the description gives, else this machine's own, else a guess from the vector width."""
     if platform.roofline is not None:
         return platform.roofline
+    if platform.device != devices.HOST:
+        return Roofline(*_NOMINAL_GPU)
     if may_measure and platform == this_platform():
         return _measured_roofline(_roofline_file())
     lanes = 16 if "avx512bw" in platform.features else 8 if "avx2" in platform.features else 4

@@ -56,6 +56,8 @@ class Receipt:
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(self) | {"policy": self.policy.to_plain()}
+        if self.platform.array_bytes is None:
+            del fields["platform"]["array_bytes"]
         return json.dumps(
             {"schema_version": SCHEMA_VERSION, "executable": self.executable, **fields}, indent=2
         )

@@ -17,7 +17,7 @@ from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.receipts import read_versioned
 from tegula.dispatch.registry import Config, Kernel
 from tegula.errors import SettingError
-from tegula.runtime import disk, launcher
+from tegula.runtime import devices, disk
 from tegula.runtime.arrays import Spec
 
 SCHEMA_VERSION = 1
@@ -38,7 +38,7 @@ def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, 
     tensors = call.tensors.items()
     return {
         "machine": platforms.fingerprint(platform),
-        "backend": launcher.backend(),
+        "backend": devices.backend(),
         "op": call.op,
         "regime": call.regime,
         "sizes": {symbol: 1 << int(n - 1).bit_length() if n else 0 for symbol, n in call.sizes.items()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import importlib
@@ -18,6 +19,7 @@ from tegula.dispatch.platforms import Platform, Requirement
 from tegula.dispatch.precision import NOT_AUDITED, Precision
 from tegula.dispatch.revisions import revision_of
 from tegula.errors import TegulaWarning
+from tegula.runtime.devices import canonical
 
 ENTRY_POINT_GROUP = "tegula.plugins"
 REFERENCE = "reference"
@@ -71,7 +73,7 @@ class Kernel:
     """Those that it is tuned for. It runs the others too, unless `only_regimes` is set."""
     only_regimes: bool = False
     outputs: Sequence[str] = ()
-    accepts: Callable[[Call], tuple[str, str] | None] | None = None
+    accepts: Callable[[Call, Platform], tuple[str, str] | None] | None = None
     """A last filter, which gives a refusal's code and sentence, or None."""
     cost: Callable[[Call, Platform], Any] | None = None
     precision: Precision = NOT_AUDITED
@@ -79,6 +81,21 @@ class Kernel:
     """The configurations to tune among. The first is the default."""
     capturable: bool = False
     """Whether all its work is tile launches, which a graph can replay."""
+    also_on: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For each further device that it runs on, the declarations that differ there."""
+
+    @functools.cached_property
+    def _variants(self) -> dict[str, Kernel]:
+        return {
+            canonical(device): dataclasses.replace(
+                self, **{"platform": Requirement(device=device), "also_on": {}, **changes}
+            )
+            for device, changes in self.also_on.items()
+        }
+
+    def on(self, device: str) -> Kernel:
+        """The kernel as it is declared for a device."""
+        return self._variants.get(canonical(device), self)
 
     @functools.cached_property
     def revision(self) -> str:
@@ -119,6 +136,9 @@ class Definition:
     generation: object = field(default_factory=object)
     """Replaced by each invalidation, so that a plan that was being made meanwhile is known to be stale."""
     warned_fallbacks: set[tuple[str | None, ...]] = field(default_factory=set)
+
+    def kernels_on(self, device: str) -> list[Kernel]:
+        return [kernel.on(device) for kernel in self.kernels.values()]
 
     def invalidate(self) -> None:
         self.generation = object()

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tegula.compiler.semantics import Array
+from tegula.dispatch import placement
 from tegula.dispatch.calls import Call
+from tegula.dispatch.platforms import this_platform
 from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
-from tegula.runtime import timing
+from tegula.runtime import device_arrays, devices, timing
 from tegula.runtime.arrays import Spec, address_of
 
 _ALIGNMENT = 64
@@ -78,9 +80,11 @@ def is_empty(definition: Definition, call: Call) -> bool:
     return not any(spec and spec.size for spec in written(definition, call))
 
 
-def allocator(spec: Spec | None) -> Callable[[], Array | None]:
+def allocator(spec: Spec | None, device: str = devices.HOST) -> Callable[[], Any]:
     if spec is None:
         return lambda: None
+    if device != devices.HOST:
+        return lambda: device_arrays.allocate(devices.queue_of(device), spec)
     is_row_major = spec.strides == Spec(spec.shape, spec.dtype).strides or not spec.size
     if is_row_major and spec.nbytes < _WORTH_ALIGNING:
         return functools.partial(np.empty, spec.shape, spec.dtype)
@@ -96,10 +100,13 @@ def allocator(spec: Spec | None) -> Callable[[], Array | None]:
 
 def with_copies(arguments: Mapping[str, Any], roles: Collection[str] | None = None) -> dict[str, Any]:
     """The arguments, with private copies of the arrays in `roles`, or of all."""
-    return {
-        name: timing.private_copy(x) if isinstance(x, np.ndarray) and (roles is None or name in roles) else x
-        for name, x in arguments.items()
-    }
+    return {name: _copy(x) if roles is None or name in roles else x for name, x in arguments.items()}
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is device_arrays.DeviceArray:
+        return device_arrays.mirror(value.storage.queue, value.with_gaps())
+    return timing.private_copy(value) if isinstance(value, np.ndarray) else value
 
 
 def prepared(
@@ -111,7 +118,7 @@ def prepared(
     """
     arguments = with_copies(arguments, definition.mutates)
     outputs = tuple(arguments[name] for name in definition.mutates) or tuple(
-        allocator(spec)() for spec in written(definition, call)
+        allocator(spec, call.device)() for spec in written(definition, call)
     )
     present = tuple(output for output in outputs if output is not None)
     if is_empty(definition, call):
@@ -124,4 +131,6 @@ def prepared(
             break
         positional.append(named.pop(name))
     run = runner(definition, kernel, config, given)
+    if (device := devices.executor(call.device)) != devices.HOST:
+        run = placement.fitted(run, definition, kernel, call, this_platform(device), list(given))
     return functools.partial(run, *positional, out=as_result(outputs), **named), present

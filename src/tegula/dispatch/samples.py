@@ -8,9 +8,11 @@ import numpy as np
 
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
+from tegula.dispatch import placement
 from tegula.dispatch.calls import describe, is_tensor
 from tegula.runtime import timing
-from tegula.runtime.arrays import Spec, as_numpy, is_array
+from tegula.runtime.arrays import Spec, is_array
+from tegula.runtime.device_arrays import viewed
 
 FAMILIES = ("normal", "wide", "outliers")
 _OUTLIER_SHARE, _OUTLIER_SIZE = 0.01, 30.0
@@ -38,7 +40,7 @@ class Sampler:
 
 
 def materialize(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as kernels take them.
+    """The arguments as kernels on the host take them.
 
     A description becomes random floats, true flags, or zeros for integers, which are often indices.
     """
@@ -54,6 +56,6 @@ def materialize(arguments: Mapping[str, Any]) -> dict[str, Any]:
             return value.example(rng)
         if isinstance(value, list | np.generic):
             return describe(name, value)
-        return as_numpy(value, name) if is_array(value) else value
+        return placement.to_host(viewed(value, name) if is_array(value) else value)
 
     return {name: tensor(name, value) for name, value in arguments.items()}

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.dispatch import costs, filters, overrides, platforms, policies, records, registry
+from tegula.backends.device import DeviceError
+from tegula.dispatch import costs, filters, overrides, placement, platforms, policies, records, registry
 from tegula.dispatch.calls import (
     Call,
     Code,
@@ -28,6 +29,7 @@ from tegula.dispatch.policies import OBJECTIVES, Policy
 from tegula.dispatch.receipts import Candidate, Receipt
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
 from tegula.errors import ArgumentTypeError, TegulaError
+from tegula.runtime import devices
 
 _LOSSES = {
     "override": "the override names another",
@@ -74,6 +76,7 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
         for role, value in described.items():
             if is_tensor(value) and (flaw := getattr(value, "flaw", lambda: None)()):
                 raise InvalidCall(flaw[0], f"`{role}`: {flaw[1]}")
+        device = placement.common_device({role: x for role, x in described.items() if is_tensor(x)})
         problem = definition.contract(**described)
         if regime is not None and regime not in definition.regimes:
             raise InvalidCall(
@@ -88,7 +91,18 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
         )
     outputs = {name: spec for name, spec in problem.outputs.items() if spec is not None}
     regime, features = regime or problem.regime, frozenset(problem.features)
-    return Call(definition.name, described, problem.sizes, outputs, regime, features, tuple(problem.outputs))
+    results = tuple(problem.outputs)
+    return Call(definition.name, described, problem.sizes, outputs, regime, features, results, device)
+
+
+def _platform_of(call: Call) -> Platform:
+    try:
+        return platforms.this_platform(devices.executor(call.device))
+    except DeviceError as error:
+        if call.device == devices.HOST:
+            raise
+        role, tensor = next(iter(call.tensors.items()))
+        raise InvalidCall(Code.PLATFORM, f"{call.op}: `{role}` is on {tensor.device}, but {error}") from error
 
 
 def choose(
@@ -103,13 +117,14 @@ def choose(
     """A `Kernel` object is final; a name is one override among the others."""
     registry.plugins()
     generation = definition.generation
-    policy, platform = policies.scope.get().policy_for(definition.name), platform or platforms.this_platform()
+    policy = policies.scope.get().policy_for(definition.name)
     described = {name: describe(name, value) for name, value in arguments.items()}
     try:
         call = call_of(definition, described, regime)
+        platform = platform or _platform_of(call)
     except InvalidCall as error:
         refused = tuple(_candidate(k, None, (error.code, str(error))) for k in definition.kernels.values())
-        shown = show_call(definition.name, described)
+        shown, platform = show_call(definition.name, described), platform or platforms.this_platform()
         return Selection(
             _refusing(definition, shown, regime, str(error), refused, policy, platform), invalid=error
         )
@@ -127,7 +142,7 @@ def choose(
     free = contest(overrides.applicable(call, None))
     return (
         free
-        if free.is_tuned and free.admitted[0] is kernel
+        if free.is_tuned and free.admitted[0].name == kernel.name
         else contest(Override(call.op, kernel.name, "select"))
     )
 
@@ -188,7 +203,7 @@ class _Contest:
         explains: bool,
     ) -> None:
         self.definition, self.call, self.policy, self.override = definition, call, policy, override
-        kernels = list(definition.kernels.values())
+        kernels = definition.kernels_on(platform.device)
         choice = override and override.choice
         self.forced = [k for k in kernels if k.name == choice] or [k for k in kernels if k.solution == choice]
         self.refusals = {

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.dispatch import accuracy, records, running, samples, selection
+from tegula.dispatch import accuracy, placement, records, running, samples, selection
 from tegula.dispatch.calls import NoKernelError
 from tegula.dispatch.registry import REFERENCE, Config, Definition, Kernel
 from tegula.dispatch.selection import Selection
-from tegula.runtime import compilation, graph, timing
+from tegula.runtime import compilation, devices, graph, timing
 
 log = logging.getLogger("tegula.dispatch")
 
@@ -50,7 +50,8 @@ def _measure(definition: Definition, chosen: Selection, arguments: Mapping[str, 
         for name, copy in copies.items():
             if isinstance(copy, np.ndarray):  # The last entrant may have written to it.
                 copy[...] = arguments[name]
-        run, outputs = running.prepared(definition, entrant.kernel, entrant.config, call, copies)
+        placed = {name: placement.to_device(copy, call.device) for name, copy in copies.items()}
+        run, outputs = running.prepared(definition, entrant.kernel, entrant.config, call, placed)
         if not definition.mutates:
             accuracy.poison(outputs)
         errors = None
@@ -116,7 +117,8 @@ def settled(
             if not chosen.is_tuned:
                 tune(definition, chosen, arguments)
         except NoKernelError as error:
-            if policy.strict or chosen.is_asked_for or REFERENCE not in definition.kernels:
+            is_on_gpu = chosen.receipt.platform.device != devices.HOST
+            if policy.strict or chosen.is_asked_for or is_on_gpu or REFERENCE not in definition.kernels:
                 raise
             # The fault may lie in this call's values, such as a sum that cancels, so nothing is stored.
             chosen = selection.resolved(definition, arguments, kernel=definition.kernels[REFERENCE])

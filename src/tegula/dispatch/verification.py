@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tegula.compiler.semantics import Array
-from tegula.dispatch import accuracy, filters, platforms, registry, running, selection
+from tegula.dispatch import accuracy, filters, placement, platforms, registry, running, selection
 from tegula.dispatch.calls import Call, describe, kind_of, require_known
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS, Precision
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
 from tegula.dispatch.samples import FAMILIES, Sampler
-from tegula.runtime import threads
+from tegula.runtime import devices, threads
+from tegula.runtime.arrays import is_array
 
 Samples = Callable[[Sampler], Iterable[dict[str, Any]]]
 
@@ -48,12 +49,15 @@ def verify(
     limit: int | None = None,
     all_configs: bool = False,
     samples: Samples | None = None,
+    device: str = devices.HOST,
 ) -> list[Verdict]:
     """Runs kernels on their ops' samples, or on `samples`, in every family of inputs.
 
-    `limit` gives each kernel a seeded choice of so many samples.
+    `limit` gives each kernel a seeded choice of so many samples. They are put on `device`.
     """
     registry.plugins()
+    device = devices.canonical(device)
+    platform = platforms.this_platform(devices.executor(device))
     definitions = list(registry.all_definitions().values()) if op is None else [registry.definition_of(op)]
     if kernel is not None:
         require_known("kernel", kernel, {name for definition in definitions for name in definition.kernels})
@@ -61,14 +65,15 @@ def verify(
     for definition in definitions:
         verdicts = {
             each: Verdict(definition.name, each.name, each.precision)
-            for each in definition.kernels.values()
+            for each in definition.kernels_on(platform.device)
             if each.name == kernel or (kernel is None and each.band is not Band.REFERENCE)
         }
         if verdicts and (source := samples or definition.samples):
             for seed, family in enumerate(FAMILIES):
                 drawn = list(source(Sampler(np.random.default_rng(seed), family)))
                 random.Random(0).shuffle(drawn)
-                _judge([_Case(definition, sample, family) for sample in drawn], verdicts, limit, all_configs)
+                cases = [_Case(definition, sample, family, device, platform) for sample in drawn]
+                _judge(cases, verdicts, limit, all_configs)
         found += verdicts.values()
     return found
 
@@ -86,8 +91,15 @@ def _same_bits(left: Sequence[Array], right: Sequence[Array]) -> bool:
 
 
 class _Case:
-    def __init__(self, definition: Definition, sample: Mapping[str, Any], family: str) -> None:
-        self.definition, self.family = definition, family
+    def __init__(
+        self,
+        definition: Definition,
+        sample: Mapping[str, Any],
+        family: str,
+        device: str,
+        platform: platforms.Platform,
+    ) -> None:
+        self.definition, self.family, self.device, self.platform = definition, family, device, platform
         self.arguments = selection.bind(definition, (), sample)
         self.call = self._call_of(self.arguments)
 
@@ -96,21 +108,23 @@ class _Case:
         return accuracy.expected_of(self.definition, running.with_copies(self.arguments))
 
     def suits(self, kernel: Kernel) -> bool:
-        return not filters.refusal(
-            kernel, self.call, platforms.this_platform(), _ANYTHING_GOES, is_forced=True
-        )
+        return not filters.refusal(kernel, self.call, self.platform, _ANYTHING_GOES, is_forced=True)
 
     def _call_of(self, arguments: Mapping[str, Any]) -> Call:
-        return selection.call_of(
-            self.definition, {name: describe(name, value) for name, value in arguments.items()}
-        )
+        described = {
+            name: placement.described_on(describe(name, x), self.device) for name, x in arguments.items()
+        }
+        return selection.call_of(self.definition, described)
+
+    def _placed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: placement.to_device(value, self.device) for name, value in arguments.items()}
 
     def _run(self, kernel: Kernel, config: Config | None, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
         run, outputs = running.prepared(self.definition, kernel, config, self._call_of(arguments), arguments)
         if not self.definition.mutates:
             accuracy.poison(outputs)
         run()
-        return outputs
+        return tuple(map(np.asarray, outputs))
 
     def problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> list[str]:
         verdict.cases += 1
@@ -121,10 +135,10 @@ class _Case:
             return [f"it raised {type(error).__name__}: {error}"]
 
     def _problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> Iterator[str]:
-        claim, copies = kernel.precision, running.with_copies(self.arguments)
+        claim, copies = kernel.precision, self._placed(running.with_copies(self.arguments))
         results = self._run(kernel, config, copies)
         for name, copy in copies.items():
-            if isinstance(copy, np.ndarray) and not _same_bits([copy], [self.arguments[name]]):
+            if is_array(copy) and not _same_bits([np.asarray(copy)], [self.arguments[name]]):
                 yield f"it changed its argument `{name}`"
                 return
         measured = accuracy.errors(results, self.expected)
@@ -132,18 +146,20 @@ class _Case:
         if excess := accuracy.excess(measured, vars(claim)):
             yield excess
         if (claim.bit_stable or claim.invariant) and not _same_bits(
-            results, self._run(kernel, config, self.arguments)
+            results, self._run(kernel, config, copies)
         ):
             yield "two runs gave different bits"
         if not claim.invariant:
             return
-        for count in (1, 3):
+        for count in (1, 3) if self.platform.device == devices.HOST else ():
             with threads.using(count):
                 if not _same_bits(results, self._run(kernel, config, self.arguments)):
                     yield f"its bits changed on {count} threads"
         if (alone := self._last_row()) is not None:
             own_config = kernel.configs_for(self._call_of(alone))[0]
-            if not _same_bits([result[-1:] for result in results], self._run(kernel, own_config, alone)):
+            if not _same_bits(
+                [result[-1:] for result in results], self._run(kernel, own_config, self._placed(alone))
+            ):
                 yield "a row's bits changed when it ran alone"
 
     def _last_row(self) -> dict[str, Any] | None:

@@ -21,7 +21,9 @@ from tegula.llm.config import read_config
 from tegula.llm.decoder import CHUNK_TOKENS, Decoder
 from tegula.llm.weights import Progress, Weights, read_weights
 from tegula.ops.contracts import values_within
-from tegula.runtime.arrays import as_numpy, is_array
+from tegula.runtime import devices
+from tegula.runtime.arrays import is_array
+from tegula.runtime.device_arrays import viewed
 
 if TYPE_CHECKING:
     from tegula.llm.text import Messages, Text
@@ -31,10 +33,17 @@ _WARM_UP_LENGTHS = (*range(1, 34), 48, 64, 96, 128, 192, 256, 384, CHUNK_TOKENS)
 
 
 def load(
-    name_or_path: str | os.PathLike[str], quantize: str | None = None, *, progress: Progress | None = None
+    name_or_path: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    device: str = devices.HOST,
+    progress: Progress | None = None,
 ) -> Model:
-    """Opens a hub name, a checkpoint folder or a GGUF file. `quantize` applies to every matrix of floats."""
-    model = Model(name_or_path, quantize, progress=progress)
+    """Opens a hub name, a checkpoint folder or a GGUF file. `quantize` applies to every matrix of floats.
+
+    The weights and the cache lie on `device`, as `tegula.to_device` names it. Logits come back to the host.
+    """
+    model = Model(name_or_path, quantize, device=device, progress=progress)
     _ = model.weights
     return model
 
@@ -50,17 +59,20 @@ class Model:
         name_or_path: str | os.PathLike[str],
         quantize: str | None = None,
         *,
+        device: str = devices.HOST,
         progress: Progress | None = None,
     ) -> None:
         if quantize is not None:  # A bad name should fail before a download.
             quant.quantize(np.zeros((1, 256), np.float32), quantize)
+        self._queue = None if devices.canonical(device) == devices.HOST else devices.choose(device)
         self._checkpoint, self._quantize = quant.load(name_or_path), quantize
         self._progress = progress or _ignore
         self.config = read_config(self._checkpoint)
 
     @functools.cached_property
     def weights(self) -> Weights:
-        return read_weights(self._checkpoint, self.config, self._quantize, self._progress)
+        on_host = read_weights(self._checkpoint, self.config, self._quantize, self._progress)
+        return on_host if self._queue is None else on_host.on(self._queue)
 
     @functools.cached_property
     def text(self) -> Text:
@@ -137,7 +149,7 @@ class Model:
 
     def _checked(self, token_ids: Any) -> Array:
         try:
-            ids = as_numpy(token_ids, "token_ids") if is_array(token_ids) else np.asarray(token_ids)
+            ids = np.asarray(viewed(token_ids, "token_ids") if is_array(token_ids) else token_ids)
         except ValueError as error:
             raise ArgumentError(f"token ids must be one sequence of integers: {error}") from None
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from tegula.errors import CheckpointError, TegulaWarning
 from tegula.llm.config import Config
 from tegula.quant import Checkpoint, PackedSpec, PackedWeight
 from tegula.quant.slabs import HUGE_PAGES_FROM, Slabs
+from tegula.runtime.device_arrays import placed
+from tegula.runtime.devices import Queue
 
 Progress = Callable[[int, int], None]
 """Takes the number of steps that are done, and the number of all."""
@@ -67,6 +70,20 @@ class Weights:
     @property
     def is_quantized(self) -> bool:
         return any(part.weight.layout for layer in self.layers for part in (*layer.linears, *self.head))
+
+    def on(self, queue: Queue) -> Weights:
+        """A copy on a GPU, where a tied head is still the embedding."""
+        embedding = placed(self.embedding, queue)
+
+        def moved(part: Any) -> Any:
+            if dataclasses.is_dataclass(part):
+                return type(part)(*map(moved, vars(part).values()))  # type: ignore[misc]
+            if isinstance(part, list | tuple):
+                return getattr(part, "_make", type(part))(map(moved, part))
+            return embedding if part is self.embedding else None if part is None else placed(part, queue)
+
+        copy: Weights = moved(self)
+        return copy
 
 
 def read_weights(checkpoint: Checkpoint, config: Config, quantize: str | None, progress: Progress) -> Weights:

@@ -11,7 +11,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Precision, Problem, Sampler
-from tegula.ops import contracts, rows, tile_kernel, views
+from tegula.ops import contracts, gpu, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
 from tegula.ops.softmax import powers_of
 from tegula.ops.softmax import reference as softmax_reference
@@ -132,17 +132,18 @@ def _count(target: ct.Array, ignored: ct.Tile) -> ct.Tile:
     for turn in range(ct.num_tiles(target, 0, _STEP)):
         exists = turn * _STEP + ct.arange(_STEP, dtype=ct.int32) < target.shape[0]
         counts += (exists & (ct.load(target, turn, _STEP).astype(ct.int64) != ignored)).astype(ct.int32)
-    return ct.sum(counts).astype(ct.float64)
+    return ct.sum(counts)
 
 
 @ct.kernel
 def _reduce(
     out: ct.Partition, losses: ct.Array, target: ct.Array, ignored: ct.ScalarInt64[ct.Tile], is_mean: ct.Tile
 ) -> None:
-    totals = ct.zeros(_STEP, ct.float64)
+    totals = ct.zeros(_STEP, losses.dtype)
     for turn in range(ct.num_tiles(losses, 0, _STEP)):
         totals += ct.load(losses, turn, _STEP, padding_mode=ct.PaddingMode.ZERO)
-    out.store((ct.sum(totals) / ct.where(is_mean, _count(target, ignored), 1)).astype(out.dtype))
+    count = ct.where(is_mean, _count(target, ignored), 1).astype(losses.dtype)
+    out.store((ct.sum(totals) / count).astype(out.dtype))
 
 
 def _run(
@@ -155,7 +156,7 @@ def _run(
     wide: bool = False,
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
-    losses = result if reduction == "none" else np.empty(len(target), np.float64, like=target)
+    losses = result if reduction == "none" else np.empty(len(target), gpu.widest_float(target), like=target)
     _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide)
     if reduction != "none":
         _reduce(ct.partition(result, 1), losses, target, ignore_index, reduction == "mean")
@@ -203,10 +204,12 @@ def _run_backward(
     out: Array,
     wide: bool = False,
 ) -> None:
-    grads = views.with_rank(np.broadcast_to(float(grad) if isinstance(grad, int) else grad, target.shape), 1)
+    if isinstance(grad, int | float):
+        grad = np.asarray(grad, gpu.widest_float(target), like=target)
+    grads = views.with_rank(np.broadcast_to(grad, target.shape), 1)
     target, count = views.with_rank(target, 1), None
     if reduction == "mean":
-        count = np.empty(1, np.float64, like=target)
+        count = np.empty(1, np.int32, like=target)
         _counted(ct.partition(count, 1), target, ignore_index)
     rows.launch(_backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide)
 

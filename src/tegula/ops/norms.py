@@ -9,10 +9,11 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem
 from tegula.dispatch.running import allocator
-from tegula.ops import contracts, rows, views
+from tegula.ops import contracts, gpu, rows, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece, Row
 from tegula.runtime.arrays import Spec
+from tegula.runtime.device_arrays import device_of
 
 Gradients = tuple[Array | None, ...]
 
@@ -165,10 +166,10 @@ def _backward(
 
 
 @ct.kernel
-def _add_groups(out: ct.Partition, sums: ct.Array) -> None:
-    total = ct.zeros((1, _SUM_WIDTH), ct.float64)
+def _add_groups(out: ct.Partition, sums: ct.Array, dtype: ct.Constant[Any]) -> None:
+    total = ct.zeros((1, _SUM_WIDTH), dtype)
     for group in range(sums.shape[0]):
-        total += ct.load(sums, (group, out.index[0]), total.shape).astype(ct.float64)
+        total += ct.load(sums, (group, out.index[0]), total.shape).astype(dtype)
     out.store(total.reshape(_SUM_WIDTH).astype(out.dtype))
 
 
@@ -180,8 +181,9 @@ def run_backward(
     group = min(ct.cdiv(len(x), _FEWEST_GROUPS), _LARGEST_GROUP) or 1
     shape, working = (ct.cdiv(len(x), group), x.shape[1]), np.promote_types(f"f{x.itemsize}", np.float32)
     # Both sums of a group start on cache lines, and in other sets of the cache than each other.
-    padded = allocator(Spec((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working))()
-    assert padded is not None
+    padded = allocator(
+        Spec((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working), device_of(x)
+    )()
     sums = [
         None if gain is None else padded[:, place, : shape[1]] for place, gain in enumerate((weight, bias))
     ]
@@ -189,4 +191,4 @@ def run_backward(
         rows.launch(_backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred)
     for result, own in zip(grad_gains, sums, strict=False):
         if own is not None:
-            _add_groups(ct.partition(result, _SUM_WIDTH), own)
+            _add_groups(ct.partition(result, _SUM_WIDTH), own, gpu.widest_float(own))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -39,6 +40,7 @@ class PackedSpec:
     bits: int | None = None
     group_size: int | None = None
     has_biases: bool = True
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         try:
@@ -54,7 +56,7 @@ class PackedSpec:
             group = shape[-1]
         if known := BY_NAME.get(name):
             bits, group = known.bits if bits is None else bits, known.group if group is None else group
-        vars(self).update(shape=shape, format=name, bits=bits, group_size=group)
+        vars(self).update(shape=shape, format=name, bits=bits, group_size=group, device=str(self.device))
 
     def flaw(self) -> Flaw | None:
         """None, or a refusal code and a sentence."""
@@ -106,8 +108,9 @@ class PackedSpec:
         return round(weights * self.description.bits_per_weight(depth) / 8)
 
     def example(self, rng: np.random.Generator) -> PackedWeight:
-        """A weight with random codes, and scales that keep its values near one in size."""
-        return assemble(self, self.description.example(self.shape, rng))
+        """A weight with random codes, and scales that keep its values near one in size. It is on the host."""
+        on_host = dataclasses.replace(self, device="cpu")
+        return assemble(on_host, self.description.example(self.shape, rng))
 
 
 class PackedWeight:
@@ -131,6 +134,15 @@ class PackedWeight:
         """The bytes that kernels read."""
         return sum(field.nbytes for field in self.fields if field is not None)
 
+    @property
+    def device(self) -> str:
+        return self.spec.device
+
+    def with_arrays(self, move: Callable[[Any], Any], device: str) -> PackedWeight:
+        """The weight with each array that kernels read moved to `device`; see `tegula.to_device`."""
+        fields = [None if field is None else move(field) for field in self.fields]
+        return PackedWeight(dataclasses.replace(self.spec, device=device), fields, self.remainder)
+
     def __getitem__(self, index: int) -> PackedWeight:
         """One matrix of a stack, without a copy."""
         if len(self.shape) != 3 or not hasattr(index, "__index__"):
@@ -140,13 +152,16 @@ class PackedWeight:
         index, format = operator.index(index), self.spec.description
         if not -self.shape[0] <= index < self.shape[0]:
             raise IndexError(f"index {index} is outside a stack of {self.shape[0]} weights")
-        spec = PackedSpec(self.shape[1:], self.format, group_size=format.cut_at(self.shape[1:]))
+        spec = PackedSpec(
+            self.shape[1:], self.format, group_size=format.cut_at(self.shape[1:]), device=self.device
+        )
         kept = self.remainder if format.remainder_by_rows else {}
         fields = [None if field is None else field[index] for field in self.fields]
         return PackedWeight(spec, fields, {name: array[index] for name, array in kept.items()})
 
     def _panels(self, start: int, stop: int) -> list[Any]:
-        return [None if field is None else field[start // PANEL : -(-stop // PANEL)] for field in self.fields]
+        panels = slice(start // PANEL, -(-stop // PANEL))
+        return [None if field is None else np.asarray(field[panels]) for field in self.fields]
 
     def parts(self, start: int, stop: int) -> Parts:
         """Some rows of a matrix, as its format's `Reader` gave them."""

@@ -47,7 +47,7 @@ class Spec:
             raise ArgumentError(
                 f"a Spec needs sizes of 0 or more and one stride for each, got {sizes} and {steps}"
             )
-        vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype).numpy, strides=steps, device=device)
+        vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype).numpy, strides=steps, device=str(device))
 
     @property
     def ndim(self) -> int:
@@ -82,6 +82,11 @@ def is_torch(candidate: Any) -> bool:
     return isinstance(candidate, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_gpu_tensor(candidate: Any) -> bool:
+    """torch calls AMD's GPUs `cuda` too."""
+    return is_torch(candidate) and bool(candidate.is_cuda)
+
+
 def element_strides(array: Array | Spec) -> tuple[int, ...]:
     return (
         array.strides
@@ -98,6 +103,10 @@ def as_numpy(candidate: Any, name: str) -> Array:
     """A view of the same memory, which keeps its owner alive."""
     if isinstance(candidate, np.ndarray):
         array = np.asarray(candidate)
+    elif hasattr(candidate, "shadow") or is_gpu_tensor(candidate):
+        raise ArgumentError(
+            f'`{name}` must be in host memory, but is on {candidate.device}; use to_device(array, "cpu")'
+        )
     elif is_torch(candidate):
         if candidate.is_neg():
             raise ArgumentError(f"`{name}` is a lazily negated view; call resolve_neg() on it")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tegula.errors import TegulaError
 from tegula.runtime import native, threads
+from tegula.runtime.devices import Queue
 from tegula.runtime.native import state
 from tegula.runtime.specialization import Specialization
 
@@ -29,7 +31,13 @@ class PythonStep(NamedTuple):
     run: Callable[[], None]
 
 
-Step = NativeStep | PythonStep
+class DeviceStep(NamedTuple):
+    queue: Queue
+    launch: Any
+    reports: bool
+
+
+Step = NativeStep | PythonStep | DeviceStep
 
 _recording: ContextVar[list[Step] | None] = ContextVar("recording", default=None)
 
@@ -46,6 +54,8 @@ def refuse_while_capturing(what: str) -> None:
 def perform(step: Step) -> None:
     if isinstance(step, PythonStep):
         step.run()
+    elif isinstance(step, DeviceStep):
+        step.queue.run([step.launch], reports=step.reports)
     else:
         _run_natively(step.job, [step])
     if (steps := _recording.get()) is not None:
@@ -80,9 +90,13 @@ class Graph:
 
     def _seal(self) -> None:
         self._batches = []
-        for is_native, run in itertools.groupby(self._steps, lambda step: isinstance(step, NativeStep)):
+        for place, run in itertools.groupby(self._steps, lambda step: getattr(step, "queue", type(step))):
             steps: list[Any] = list(run)
-            self._batches += [_batch(steps)] if is_native else [step.run for step in steps]
+            if isinstance(place, Queue):
+                launches, reports = [step.launch for step in steps], any(step.reports for step in steps)
+                self._batches.append(functools.partial(place.run, launches, reports=reports))
+            else:
+                self._batches += [_batch(steps)] if place is NativeStep else [step.run for step in steps]
 
 
 def _batch(steps: list[NativeStep]) -> Callable[[], None]:

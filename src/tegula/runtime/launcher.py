@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-import os
 import struct
 import time
 import weakref
@@ -16,14 +15,12 @@ from tegula.backends import interpreter
 from tegula.compiler import ir
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.passes.checks import CheckReport
-from tegula.errors import SettingError
-from tegula.runtime import compilation, graph, native, safety
+from tegula.runtime import compilation, device_launches, devices, graph, native, safety
 from tegula.runtime.arrays import Partitioned, Spec, is_array
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
 from tegula.runtime.specialization import Specialization
 
-BACKENDS = ("cpu", "interpreter")
 # Constants that are objects are probed by identity, so fresh but equal ones could pile up.
 _MAX_PROBES = 512
 
@@ -33,13 +30,6 @@ _launchers: weakref.WeakSet[Launcher] = weakref.WeakSet()
 def all_launchers() -> list[Launcher]:
     with compilation.lock:
         return list(_launchers)
-
-
-def backend() -> str:
-    name = os.environ.get("TEGULA_BACKEND", "").strip().lower() or "cpu"
-    if name not in BACKENDS:
-        raise SettingError(f"TEGULA_BACKEND is {name!r}; expected one of {', '.join(BACKENDS)}")
-    return name
 
 
 def _not_loaded(probes: Any, modes: Any, grid: Any, arguments: Any) -> bool:
@@ -97,7 +87,9 @@ class Launcher(abc.ABC):
     def compile(self, *arguments: Any, grid: Any = None) -> Specialization:
         """Does all that a first launch would, except run. Any array may be a `Spec`."""
         specialization = self.specialize(*arguments, grid=grid)
-        if backend() == "cpu":
+        if (device := devices.executor(self._bind(arguments).device)) != devices.HOST:
+            specialization.program(devices.queue_of(device))
+        elif devices.backend() == "cpu":
             specialization.load()
         return specialization
 
@@ -165,7 +157,10 @@ class Launcher(abc.ABC):
         chosen = self._for_memory(plain, binding)
         if math.prod(counts) == 0:
             return
-        if backend() == "interpreter":
+        if (device := devices.executor(binding.device)) != devices.HOST:
+            device_launches.launch(devices.queue_of(device), chosen, counts, binding)
+            return
+        if devices.backend() == "interpreter":
             graph.perform(graph.PythonStep(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values)))
             return
         words = [*counts, *binding.words()]

@@ -12,6 +12,7 @@ import numpy as np
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.semantics import Array
 from tegula.runtime.arrays import address_of, element_strides
+from tegula.runtime.device_arrays import shadow_of
 from tegula.runtime.signature import BoundArray, padded_grid
 
 MAX_AXIS_BLOCKS = 2**31 - 1
@@ -109,6 +110,7 @@ def _tiles_agree(left: BoundArray, right: BoundArray) -> bool:
 
 
 def is_same_view(left: Array, right: Array) -> bool:
+    left, right = shadow_of(left), shadow_of(right)
     if (address_of(left), left.dtype, left.shape) != (address_of(right), right.dtype, right.shape):
         return False
     return all(

@@ -20,7 +20,9 @@ from tegula.compiler import dtypes, ir
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import LaunchError, TileTypeError
 from tegula.compiler.semantics import Array
-from tegula.runtime.arrays import Partitioned, Spec, address_of, as_numpy, element_strides, is_array, is_torch
+from tegula.runtime.arrays import Partitioned, Spec, address_of, element_strides, is_array, is_torch
+from tegula.runtime.device_arrays import device_of, shadow_of, viewed
+from tegula.runtime.devices import HOST
 
 MAX_DIVISOR = 16
 MAX_NESTING = 16
@@ -130,7 +132,7 @@ class Signature(NamedTuple):
 class BoundArray(NamedTuple):
     name: str
     array: Any
-    """A NumPy array or a `Spec`."""
+    """A NumPy array, the shadow of a device's array, or a `Spec`."""
     slot: int
     """Which parameter of the IR holds its memory."""
     partition: Partitioned | None = None
@@ -144,6 +146,8 @@ class Binding:
         self.arrays: list[BoundArray] = []
         self.is_native = True
         """Whether the native launcher reads these arguments as this class does."""
+        self.device = HOST
+        """Where all the arrays lie."""
         self._tables: list[Array] = []
         self.arguments = tuple(self._bind(*row, 0) for row in zip(names, modes, arguments, strict=True))
 
@@ -221,23 +225,29 @@ class Binding:
         if mode.constant:
             raise TileTypeError(f"`{name}` is annotated as a constant, but is an array")
         self.is_native &= isinstance(value, np.ndarray) or is_torch(value)
-        array = value if isinstance(value, Spec) else as_numpy(value, name)
-        self.arrays.append(BoundArray(name, array, len(self.values), partition))
+        array = self._viewed(name, value, partition)
         self.values += [array, *array.shape, *element_strides(array)]
         return _describe(name, mode, array)
+
+    def _viewed(self, name: str, value: Any, partition: Partitioned | None, is_listed: bool = False) -> Any:
+        array = value if isinstance(value, Spec) else viewed(value, name)
+        device = device_of(array)
+        if self.arrays and device != self.device:
+            raise LaunchError(
+                f"`{self.arrays[0].name}` is on {self.device}, but `{name}` is on {device}; "
+                "bring them together with tegula.to_device"
+            )
+        self.device = device
+        self.arrays.append(BoundArray(name, shadow_of(array), len(self.values), partition, is_listed))
+        return array
 
     def _list(self, name: str, mode: Mode, value: list[Any]) -> ListArg:
         self.is_native = False
         names = [f"{name}[{place}]" for place in range(len(value))]
-        arrays = [
-            x if isinstance(x, Spec) else as_numpy(x, label) for x, label in zip(value, names, strict=True)
-        ]
+        arrays = [self._viewed(label, x, None, is_listed=True) for label, x in zip(names, value, strict=True)]
         kinds = [_describe(label, mode, array) for label, array in zip(names, arrays, strict=True)]
         if len({(kind.dtype, len(kind.shape)) for kind in kinds}) != 1:
             raise TileTypeError(f"`{name}` must hold at least one array, all of one dtype and rank")
-        self.arrays += [
-            BoundArray(*pair, len(self.values), None, True) for pair in zip(names, arrays, strict=True)
-        ]
         geometry = np.array([[*array.shape, *element_strides(array)] for array in arrays], np.int64)
         self.values += [arrays, geometry, len(arrays)]
 

@@ -6,23 +6,29 @@ import ctypes
 import functools
 import os
 import struct
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tegula import debug
+from tegula.backends import interpreter
 from tegula.backends.cpu import jit, lower
 from tegula.backends.cpu.target import Target, host
+from tegula.backends.device import Program
 from tegula.compiler import effects
 from tegula.compiler.ir import LOOPS, Kernel, Op
 from tegula.compiler.passes.checks import CheckReport
 from tegula.compiler.printer import format_kernel
-from tegula.runtime import compilation, disk, native
+from tegula.runtime import compilation, devices, disk, native
 from tegula.runtime.native import pool
 from tegula.runtime.signature import Signature
+
+_MOST_PASSED_GUARDS = 256
 
 
 @dataclass
@@ -64,6 +70,8 @@ class Specialization:
         self.kernel_ir = kernel
         self._call = call
         self._code: _Code | None = None
+        self._programs: dict[devices.Queue, Program] = {}
+        self._passed_guards: set[tuple[Any, ...]] = set()
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
             slot for slot, param in enumerate(kernel.entry.params) if param in memories
@@ -73,6 +81,8 @@ class Specialization:
         self._sites = kernel.sites()
         prints = any(op.kind == "print" for op in self._sites)
         self._printer = functools.partial(_print, self._sites) if prints else None
+        self.reports = not set(self._sites) <= set(kernel.guard.walk())
+        """Whether a block may fail a check or print, so that the host must wait for a GPU."""
 
     def __repr__(self) -> str:
         return f"<specialization {self._call}>"
@@ -137,6 +147,37 @@ class Specialization:
         debug.show("llvm", f"{self.name} in LLVM IR", lambda: lowered.text)
         header = {"call": self._call, "cpu": host().cpu, "arena_bytes": lowered.arena_bytes}
         return disk.Entry(header, jit.object_code(lowered.text, host()))
+
+    def source(self, device: str) -> str:
+        """The WGSL or Triton code for "wgpu" or "triton"."""
+        return self.program(devices.queue_of(devices.canonical(device))).source
+
+    def program(self, queue: devices.Queue) -> Program:
+        if queue not in self._programs:
+            with compilation.lock:
+                self._programs[queue] = self._programs.get(queue) or self._compile_for(queue)
+        return self._programs[queue]
+
+    def _compile_for(self, queue: devices.Queue) -> Program:
+        compilation.refuse_if_forbidden(f"{self._call} is not compiled for {queue.name}")
+        start = time.perf_counter()
+        with queue.lock:
+            program = queue.device.compile(self.kernel_ir)
+        self.timings.back_end = seconds = time.perf_counter() - start
+        compilation.totals.compiles += 1
+        compilation.totals.back_end_seconds += seconds
+        debug.show("timings", f"{self._call}: {1000 * seconds:.1f} ms for {queue.name}")
+        debug.show("asm", f"{self.name} for {queue.name}", lambda: program.source)
+        return program
+
+    def run_guard(self, grid: Sequence[int], values: Sequence[Any]) -> None:
+        """For a GPU, the checks that run once a launch are made on the host."""
+        numbers = (*grid, *(value for value in values if isinstance(value, int | float)))
+        if self.kernel_ir.guard.ops and numbers not in self._passed_guards:
+            interpreter.run_guard(self.kernel_ir, grid, values)
+            if len(self._passed_guards) >= _MOST_PASSED_GUARDS:
+                self._passed_guards.clear()
+            self._passed_guards.add(numbers)
 
     def entry(self, written_mask: int, *, with_code: bool = True) -> bytes:
         """The record by which native code runs this specialization; see `native.pool`.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from tegula.errors import TegulaError
-from tegula.runtime import graph
+from tegula.runtime import devices, graph
 
 T = TypeVar("T")
 
@@ -46,6 +46,7 @@ class Stream:
         self._process = os.getpid()
         self._executor = concurrent.futures.ThreadPoolExecutor(1, "tegula-stream")
         self._failed: list[Future[Any]] = []
+        self._latest: object = None
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
         """Queues a call. A future among the arguments, also in a tuple or list, stands for its result."""
@@ -54,15 +55,27 @@ class Stream:
             self._start()
         future: Future[T] = Future()
         failed = self._failed
+        turn = self._latest = object()
+
+        def call() -> T:
+            return function(*_resolved(arguments), **{k: _resolved(v) for k, v in named.items()})
+
+        def batched() -> T:
+            """A GPU's launches gather for as long as more work is waiting."""
+            try:
+                with devices.batch(flushes=False):
+                    return call()
+            finally:
+                if self._latest is turn:
+                    devices.flush()
 
         def work() -> None:
             if not future.set_running_or_notify_cancel():
+                devices.flush()
                 return
             _running_on.set(self)
             try:
-                future.set_result(
-                    function(*_resolved(arguments), **{k: _resolved(v) for k, v in named.items()})
-                )
+                future.set_result(batched() if devices.opened else call())
             except BaseException as error:
                 failed[:] = [*(earlier for earlier in failed if not earlier.was_seen), future]
                 future.set_exception(error)
@@ -75,7 +88,7 @@ class Stream:
         """Waits for all work so far. Raises the first error that nobody has taken from its future."""
         if _running_on.get() is self:
             raise TegulaError("work on a stream cannot wait for that stream")
-        self.submit(lambda: None).result()
+        self.submit(devices.synchronize).result()
         while self._failed:
             if not (future := self._failed.pop(0)).was_seen:
                 self._failed.clear()

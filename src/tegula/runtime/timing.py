@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tegula.compiler.semantics import Array
+from tegula.runtime import devices
 from tegula.runtime.arrays import element_strides
 
 K = TypeVar("K", bound=Hashable)
@@ -46,6 +47,8 @@ def seconds_for(run: Callable[[], object], calls: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         run()
+    if devices.opened:
+        devices.synchronize()
     return (time.perf_counter() - start) / calls
 
 

@@ -168,7 +168,7 @@ def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> A
 
 
 def launch(
-    stream: Stream | None,
+    stream: Any,
     grid: Sequence[int] | None,
     kernel: Kernel,
     kernel_args: Sequence[Any],
@@ -176,9 +176,10 @@ def launch(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> Future[None] | None:
-    """Runs a kernel: now if `stream` is None, else in the background, giving a future.
+    """Runs a kernel: now if `stream` is None, or in the background on a `tegula.Stream`, giving a future.
 
-    With `grid=None` the partitions among the arguments give the grid.
+    With one of torch's streams, a launch on GPU tensors joins that stream. With `grid=None` the partitions
+    among the arguments give the grid.
 
     >>> @ct.kernel
     ... def number_blocks(y):
@@ -195,9 +196,17 @@ def launch(
     if stream is None:
         kernel.run(grid, kernel_args)
         return None
-    if not isinstance(stream, Stream):
-        raise LaunchError(f"the stream must be None or a tegula.Stream, not a {type(stream).__name__}")
-    return stream.submit(kernel.run, grid, kernel_args)
+    if isinstance(stream, Stream):
+        return stream.submit(kernel.run, grid, kernel_args)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(stream, torch.Stream | torch.cpu.Stream):
+        raise LaunchError(
+            f"the stream must be None or a tegula.Stream, or one of torch's, not a {type(stream).__name__}"
+        )
+    is_on_gpu = isinstance(stream, torch.Stream) and stream.device.type == "cuda"
+    with torch.cuda.stream(stream) if is_on_gpu else contextlib.nullcontext():
+        kernel.run(grid, kernel_args)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,9 +14,8 @@ import numpy as np
 
 from tegula.compiler.errors import TileValueError
 from tegula.errors import TegulaError
-from tegula.runtime import compilation, graph, timing
-from tegula.runtime.arrays import Partitioned, as_numpy, is_array
-from tegula.runtime.stream import Stream
+from tegula.runtime import compilation, device_arrays, graph, timing
+from tegula.runtime.arrays import Partitioned, address_of, is_array
 from tegula.tile.kernels import Kernel
 
 __all__ = ["Measurement", "TuningResult", "exhaustive_search"]
@@ -52,7 +51,7 @@ class TuningResult(Generic[T]):
 
 def exhaustive_search(
     search_space: Sequence[T],
-    stream: Stream | None,
+    stream: Any,
     grid_fn: Callable[[T], tuple[int, ...] | None] | None,
     kernel: Kernel | Callable[[T], Kernel],
     args_fn: Callable[[T], tuple[Any, ...]],
@@ -67,11 +66,11 @@ def exhaustive_search(
 
     Without `grid_fn` the partitions give the grid. `budget_sec` bounds the timing, not the compiles.
     A configuration whose first run passes `single_run_timeout_sec` fails, once that run has ended.
-    `flush_l2` is a GPU's concern and changes nothing.
+    `flush_l2` is accepted and changes nothing.
     """
     compilation.refuse_if_forbidden("exhaustive_search would tune a kernel")
     graph.refuse_while_capturing("tuning")
-    if stream is not None:
+    if hasattr(stream, "synchronize"):
         stream.synchronize()
     configs = list(search_space)
     runs: dict[int, Callable[[], None]] = {}
@@ -117,8 +116,10 @@ def _copied(argument: Any, copies: dict[Any, Any]) -> Any:
         return type(argument)(**{name: _copied(item, copies) for name, item in vars(argument).items()})
     if not is_array(argument):
         return argument
-    array: np.ndarray[Any, Any] = as_numpy(argument, "a tuned argument")
-    key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-    if key not in copies:
+    array = device_arrays.viewed(argument, "a tuned argument")
+    key = (address_of(device_arrays.shadow_of(array)), array.shape, array.strides, array.dtype)
+    if key not in copies and isinstance(array, np.ndarray):
         copies[key] = (array, timing.private_copy(array))
+    elif key not in copies:
+        copies[key] = (array, device_arrays.mirror(array.storage.queue, array.with_gaps()))
     return copies[key][1]

@@ -11,7 +11,7 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, loading, views
+from tegula.ops import activations, gpu, loading, views
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.runtime import threads
 
@@ -109,6 +109,7 @@ def _patches(
     spans_taps: ct.Constant[bool],
     is_ragged: ct.Constant[bool],
     is_framed: ct.Constant[bool],
+    on_gpu: ct.Constant[bool],
 ) -> None:
     """`out` is `[images, pixels, G, O]`, and `weight` has a run of neighbours in `image` on its last axis."""
     (batch, block, group, panel), (_, rows, _, columns) = out.index, out.tile_shape
@@ -118,8 +119,8 @@ def _patches(
     pixel = batch * out.shape[1] + ct.minimum(
         block * rows + ct.arange(rows, dtype=ct.int32), out.shape[1] - 1
     )
-    line = _quotient(pixel, across.outputs)
-    number = _quotient(line, down.outputs)
+    line = _quotient(pixel, across.outputs, on_gpu)
+    number = _quotient(line, down.outputs, on_gpu)
     top = (line - number * down.outputs) * down.stride - down.padding
     left = (pixel - line * across.outputs) * across.stride - across.padding
     corner = (number.astype(ct.int64) * down.inputs + top) * across.inputs + left
@@ -146,8 +147,10 @@ def _patches(
     out.store(total.astype(out.dtype).reshape(out.tile_shape))
 
 
-def _quotient(dividend: ct.Tile, divisor: ct.Tile) -> ct.Tile:
-    """Exact for 32-bit integers from zero up. Floats divide as vectors, and integers do not."""
+def _quotient(dividend: ct.Tile, divisor: ct.Tile, on_gpu: bool) -> ct.Tile:
+    """Exact for 32-bit integers from zero up. On a CPU floats divide as vectors, and integers do not."""
+    if on_gpu:
+        return dividend // divisor
     return (dividend.astype(ct.float64) / divisor.astype(ct.float64)).astype(ct.int32)
 
 
@@ -218,6 +221,7 @@ def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, a
         spans_taps,
         filters.shape[4] % depth != 0,
         is_framed,
+        gpu.runs(out),
     )
 
 

@@ -1,0 +1,148 @@
+"""What the built-in kernels declare differently on GPUs: their tiles, their costs and their precision.
+
+A kernel with no row here keeps what it declares for the CPU. No efficiency here has been measured.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.dispatch import Call, Code, Platform, Precision
+from tegula.ops import views
+from tegula.quant import tiles
+from tegula.quant.layout import PANEL, UNIT
+from tegula.runtime import devices
+from tegula.runtime.devices import GPUS
+
+Config = dict[str, Any]
+Tiles = Callable[[Call, Sequence[Config]], Sequence[Config]]
+"""Takes a call and its configurations on the CPU, and gives those for a GPU, best first."""
+
+
+def runs(array: Any) -> bool:
+    """Whether launches on this array run on a GPU."""
+    return devices.executor(array.device) != devices.HOST
+
+
+def widest_float(array: Any) -> np.dtype[Any]:
+    """What long sums beside this array are kept in: float64, unless its device has none."""
+    name = devices.executor(array.device)
+    has_float64 = name == devices.HOST or "float64" in devices.queue_of(name).adapter.features
+    return np.dtype(np.float64 if has_float64 else np.float32)
+
+
+class Row(NamedTuple):
+    """Of the rows that match a kernel, a later one overrides an earlier one's fields."""
+
+    ops: Collection[str]
+    kernels: Collection[str] | None = None
+    """None stands for all."""
+    devices: Collection[str] = GPUS
+    configs: Tiles | None = None
+    efficiency: float | None = None
+    precision: dict[str, Any] | None = None
+    """The claims that change."""
+    needs_float64: Callable[[Call], bool] | None = None
+
+
+_FEW_ROWS = 8
+_KEYS_A_PART, _MOST_PARTS = 512, 16
+
+
+def _fixed(*configs: Config) -> Tiles:
+    return lambda call, on_cpu: configs
+
+
+def _float_tile(rows: int) -> Config:
+    if rows <= _FEW_ROWS:
+        return {"tile": (views.power_of_two(max(rows, 1)), PANEL), "span": 128}
+    return {"tile": (32 if rows <= 32 else 64, 64), "span": 32}
+
+
+def _product(family: str, rows: int, weight: Any) -> Config:
+    config = _float_tile(64 if family == "tile_invariant" else rows)
+    if not hasattr(weight, "layout"):
+        return config
+    depth = ct.cdiv(weight.shape[-1], UNIT) * UNIT
+    span = tiles.span_for(weight.layout, depth, config["span"])
+    return {"tile": (config["tile"][0], PANEL) if weight.layout else config["tile"], "span": span & -span}
+
+
+def _linear(family: str) -> Tiles:
+    return lambda call, on_cpu: [_product(family, call.sizes["M"], call.tensors["weight"])]
+
+
+def _experts(*, invariant: bool) -> Tiles:
+    def configs(call: Call, on_cpu: Sequence[Config]) -> list[Config]:
+        stacks = [call.tensors[role] for role in ("weight", "gate_up", "down") if role in call.tensors]
+        rows = 32 if invariant else ct.cdiv(call.sizes["M"] * call.sizes["top_k"], max(1, call.sizes["E"]))
+        families = [product["family"] for product in on_cpu[0]["products"]]
+        pairs = zip(families, stacks, strict=True)
+        return [{"products": [{"family": name, **_product(name, rows, stack)} for name, stack in pairs]}]
+
+    return configs
+
+
+def _decode(call: Call, on_cpu: Sequence[Config]) -> list[Config]:
+    parts = max(1, min(call.sizes["Sk"] // _KEYS_A_PART, _MOST_PARTS))
+    return [{"parts": each, "heads": 1, "piece": 64, "ways": 1} for each in dict.fromkeys((parts, 1))]
+
+
+_LINEAR = ("tile_plain", "tile_invariant", "tile_packed", "tile_dequantize")
+_LINEAR_ON_INTEGERS = ("tile_int16", "tile_int8_fine", "tile_int8")
+_ATTENTION, _EXPERTS = ("attention", "paged_attention"), ("expert_linear", "moe")
+
+ROWS = [
+    *(Row(["linear"], [name], configs=_linear(name)) for name in (*_LINEAR, *_LINEAR_ON_INTEGERS)),
+    # Their tiles follow the number of rows, and on a GPU the order of a sum follows the tile.
+    Row(["linear"], ["tile_packed", "tile_dequantize"], precision={"invariant": False}),
+    # GPUs have no 16-bit dot product, so dequantizing is the cheaper of the accurate ways.
+    Row(["linear"], ["tile_dequantize"], efficiency=0.6),
+    Row(["linear"], ["tile_int16"], efficiency=0.3),
+    Row(["linear"], ["tile_int8_fine"], efficiency=0.7),
+    Row(["linear"], ["tile_int8"], efficiency=0.8),
+    Row(["matmul"], ["tile_plain"], configs=lambda call, on_cpu: [_float_tile(call.sizes["M"])]),
+    Row(["matmul"], ["tile_invariant"], configs=_fixed(_float_tile(64))),
+    Row(_EXPERTS, configs=_experts(invariant=False)),
+    Row(_EXPERTS, ["tile_invariant"], configs=_experts(invariant=True)),
+    Row(_ATTENTION, ["tile_prompt"], configs=_fixed({"queries": 32, "keys": 32})),
+    Row(_ATTENTION, ["tile_decode"], configs=_decode),
+    Row(["attention_backward"], configs=_fixed({"queries": 32, "keys": 32})),
+    Row(["softmax_backward"], needs_float64=lambda call: "y" in call.tensors),
+    Row(["powi_backward"], needs_float64=lambda call: abs(call.arguments["exponent"] - 1) >= 32),
+]
+
+
+def row_for(op: str, kernel: str, device: str) -> Row:
+    found = Row([op], [kernel], [device])
+    for row in ROWS:
+        if op in row.ops and device in row.devices and (row.kernels is None or kernel in row.kernels):
+            found = found._replace(**{name: x for name in Row._fields[3:] if (x := getattr(row, name))})
+    return found
+
+
+def declarations(row: Row, on_cpu: dict[str, Any]) -> dict[str, Any]:
+    """What differs from the CPU's declarations, but for the cost."""
+    precision: Precision = dataclasses.replace(on_cpu["precision"], **row.precision or {})
+    # A kernel that only moves data is exact without any arithmetic.
+    is_wide = precision.accumulate == "float64" and precision.max_relative != 0
+    own_configs, own_accepts = on_cpu.get("configs"), on_cpu.get("accepts")
+    retile, needs_float64 = row.configs, row.needs_float64
+
+    def accepts(call: Call, platform: Platform) -> tuple[str, str] | None:
+        if platform.device == "wgpu" and "float64" not in platform.features:
+            kinds = {tensor.dtype.name for tensor in call.tensors.values() if hasattr(tensor, "dtype")}
+            if "float64" in kinds:
+                return Code.DTYPE, "the call has float64 arrays, and this adapter has no float64"
+            if is_wide or (needs_float64 and needs_float64(call)):
+                return Code.FEATURES, "it computes this call in float64, and this adapter has no float64"
+        return own_accepts(call) if own_accepts else None
+
+    def configs(call: Call) -> Sequence[Config]:
+        own = own_configs(call) if own_configs else []
+        return retile(call, own) if retile else own
+
+    return {"precision": precision, "accepts": accepts, "configs": configs}

@@ -1,0 +1,148 @@
+"""Opens the GPU back ends, and keeps the work of each in one order."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from tegula.backends.device import Device, DeviceError
+from tegula.compiler.semantics import Array
+from tegula.errors import SettingError
+from tegula.runtime import compilation, disk
+
+HOST = "cpu"
+GPUS = ("wgpu", "triton")
+BACKENDS = (HOST, "interpreter", *GPUS)
+_MOST_HELD = 256
+
+_is_holding: ContextVar[bool] = ContextVar("is_holding", default=False)
+
+
+def backend() -> str:
+    """Where launches on host arrays run."""
+    name = os.environ.get("TEGULA_BACKEND", "").strip().lower() or HOST
+    if name not in BACKENDS:
+        raise SettingError(f"TEGULA_BACKEND is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def canonical(device: object) -> str:
+    """The back end's name for a device. torch calls NVIDIA's and AMD's GPUs `cuda`."""
+    kind = str(device).partition(":")[0]
+    return "triton" if kind == "cuda" else kind
+
+
+def executor(device: str) -> str:
+    """What runs the work on a device's arrays: the device itself, or a GPU that `TEGULA_BACKEND` names."""
+    return name if device == HOST and (name := backend()) in GPUS else device
+
+
+class Queue:
+    """An open device. Launches may be held back to go as one batch, but nothing overtakes them."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name, self.device, self.adapter = name, device, device.adapter
+        self.lock = threading.RLock()
+        self._held: list[Any] = []
+        # torch reads its tensors without asking, and a launch belongs to the stream that is current.
+        self._may_hold = name != "triton"
+
+    def allocate(self, nbytes: int) -> Any:
+        with self.lock:
+            return self.device.allocate(nbytes)
+
+    def write(self, storage: Any, start: int, data: Array) -> None:
+        with self.lock:
+            self.flush()
+            self.device.write(storage, start, data)
+
+    def read(self, storage: Any, start: int, stop: int) -> Array:
+        with self.lock:
+            self.flush()
+            return self.device.read(storage, start, stop)
+
+    def run(self, launches: Sequence[Any], *, reports: bool) -> None:
+        """Launches that may fail a check or print go at once, so that their caller is the one to hear."""
+        with self.lock:
+            self._held += launches
+            if reports or not (self._may_hold and _is_holding.get()) or len(self._held) >= _MOST_HELD:
+                self.flush()
+
+    def flush(self) -> None:
+        with self.lock:
+            launches, self._held = self._held, []
+            if launches:
+                self.device.run(launches)
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.flush()
+            self.device.synchronize()
+
+
+opened: dict[str, Queue] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=opened.clear)
+
+
+def choose(device: object, *, allow_software: bool = False) -> Queue:
+    """Opens a device at a user's request. Each request for a software adapter must say so."""
+    name = canonical(device)
+    if name not in GPUS:
+        raise DeviceError(f"there is no device {str(device)!r}; expected cpu, wgpu, triton or cuda")
+    allow_software = allow_software or backend() == name or disk.flag("TEGULA_ALLOW_SOFTWARE")
+    advice = (
+        "to run on a software adapter, set TEGULA_ALLOW_SOFTWARE=1 or pass allow_software=True to to_device"
+    )
+    with compilation.lock:
+        if name not in opened:
+            try:
+                module = importlib.import_module(f"tegula.backends.{name}")
+                opened[name] = Queue(name, module.open_device(allow_software=allow_software))
+            except ModuleNotFoundError as error:
+                raise DeviceError(f"{name} needs {error.name}; install Tegula's `{name}` extra") from error
+            except DeviceError as error:
+                if allow_software:
+                    raise
+                raise DeviceError(f"{error}; {advice}") from error
+    queue = opened[name]
+    if queue.adapter.is_software and not allow_software:
+        raise DeviceError(f"{name} has no GPU, only {queue.adapter.model}; {advice}")
+    if ":" in str(device) and str(device) != str(getattr(queue.allocate(0), "device", "")):
+        kind, _, number = str(device).partition(":")
+        if number != "0" or (kind == "cuda" and not queue.adapter.is_software):
+            raise DeviceError(f"Tegula uses one GPU of a kind in a process, and that is not {device}")
+    return queue
+
+
+def queue_of(name: str) -> Queue:
+    """The device that was chosen under this name, else a new choice."""
+    return opened.get(name) or choose(name)
+
+
+@contextlib.contextmanager
+def batch(*, flushes: bool = True) -> Iterator[None]:
+    """Gathers the launches of a block. An outer block, or the caller if `flushes` is off, sends them."""
+    token = _is_holding.set(True)
+    try:
+        yield
+    finally:
+        _is_holding.reset(token)
+        if flushes and not _is_holding.get():
+            flush()
+
+
+def flush() -> None:
+    for queue in list(opened.values()):
+        queue.flush()
+
+
+def synchronize() -> None:
+    """Waits for the work on every GPU that Tegula has used."""
+    for queue in list(opened.values()):
+        queue.synchronize()
