@@ -17,7 +17,7 @@ from tegula.quant.weight import DENSE_PANELS
 
 _DOT_PRODUCT_ROWS = 16
 # Up to so many rows a packed weight is read where it lies, while the next part is prefetched.
-_STREAMING_ROWS = (12, 18, 48)
+_STREAMING_ROWS = (12, 16, 48)
 
 
 @dataclass(frozen=True)

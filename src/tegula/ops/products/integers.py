@@ -167,13 +167,14 @@ def _scratch(method: _OnIntegers, count: int, depth: int) -> tuple[Any, Any]:
 
 
 def _configs(shape: Shape) -> list[Config]:
-    rows = views.power_of_two(max(1, shape.rows))
-    choices = (
-        [(rows, UNIT), (rows, 2 * UNIT)] if rows <= _REGISTER_ROWS else [(64, 512), (64, 256), (128, 512)]
-    )
-    sizes = (
-        (height, tiles.span_for(shape.weight.layout, shape.padded_depth, limit)) for height, limit in choices
-    )
+    rows, layout = views.power_of_two(max(1, shape.rows)), shape.weight.layout
+    choices = [(min(rows, _REGISTER_ROWS), limit) for limit in (UNIT, 2 * UNIT)]
+    if rows > _REGISTER_ROWS:
+        # Decoding a panel anew for every four rows overlaps with reading it, which decoding it once does not.
+        decodes_cheaply = layout.bits == 4 and layout.table is None
+        in_place = choices[:1] if rows <= (32 if decodes_cheaply else 16) else []
+        choices = [*in_place, (64, 512), (64, 256), (128, 512)]
+    sizes = ((height, tiles.span_for(layout, shape.padded_depth, limit)) for height, limit in choices)
     configs: list[Config] = [{"tile": (height, PANEL), "span": span} for height, span in dict.fromkeys(sizes)]
     can_fold = rows == 1 and len(shape.weight.shape) == 2
     folded = [
