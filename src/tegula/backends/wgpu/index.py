@@ -13,7 +13,7 @@ from tegula.compiler.ir import Shape
 
 class _Part(NamedTuple):
     name: str
-    count: int
+    bound: int
     """The name stands for a number below this."""
     factor: int
 
@@ -32,7 +32,7 @@ class Place:
 
     @property
     def most(self) -> int:
-        return sum((part.count - 1) * part.factor for part in self.parts)
+        return sum((part.bound - 1) * part.factor for part in self.parts)
 
     def __str__(self) -> str:
         texts = [part.name if part.factor == 1 else f"{part.name} * {part.factor}u" for part in self.parts]

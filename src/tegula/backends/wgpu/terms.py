@@ -284,7 +284,7 @@ def _from_float(x: Term, dtype: DType) -> str:
 @functools.cache
 def _format(dtype: DType) -> tuple[int, ...]:
     """Mantissa bits and bias; then the codes of the largest number, of overflow, of NaN and of the sign."""
-    facts = ml_dtypes.finfo(dtype.numpy)
+    facts = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     samples = np.array([facts.max, np.inf, np.nan], np.float32)
     sign = 1 << dtype.bitwidth - 1 if facts.min < 0 else 0
     codes = (int(word) & (sign - 1) for word in words_of(samples.astype(dtype.numpy)))

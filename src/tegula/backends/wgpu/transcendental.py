@@ -186,7 +186,9 @@ def _erf(x: Term) -> Term:
     slope, count = 2 / math.sqrt(math.pi), _by_width(x, 11, 19)
     series = [slope * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(1, count)]
     near = x + x * _polynomial(x * x, [slope - 1, *series])
-    size = abs(x).at_most(6)
+    mantissa, exponent = _split(abs(x))
+    tiny = copy_sign(_scaled(mantissa * slope, exponent).where(x.eq(0), 0), x)
+    near, size = near.where(abs(x) < 1e-20, tiny), abs(x).at_most(6)
     rest = _exp(-(size * size)) * _polynomial(5.6 / (size + 1) - 1.8, _erfc_fit(_by_width(x, 7, 16)))
     return copy_sign(1 - rest, x).where(~(abs(x) >= 1), near)
 

@@ -159,7 +159,7 @@ fn double_remainder(a: vec2u, b: vec2u) -> vec2u {
 // Where the adapter has float64.
 
 fn native(a: vec2u) -> f64 {
-    return bitcast<f64>((u64(a.y ^ hidden_zero) << 32u) | u64(a.x));
+    return bitcast<f64>((u64(a.y + hidden_zero) << 32u) | u64(a.x));
 }
 
 fn native_bits(x: f64) -> vec2u {

@@ -2,7 +2,7 @@
 // `hidden_zero` is zero, so no such rewrite reaches across `kept`. Comparisons go by the bits.
 
 fn float_from(bits: u32) -> f32 {
-    return bitcast<f32>(bits ^ hidden_zero);
+    return bitcast<f32>(bits + hidden_zero);
 }
 
 fn kept(x: f32) -> f32 {
