@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tegula.backends.device import Adapter, DeviceError
 from tegula.backends.wgpu.code import Target
@@ -45,13 +47,17 @@ def open_best(*, allow_software: bool, features: Collection[str] | None) -> Wgpu
     unknown = sorted(set(features or ()) - FEATURES.keys())
     if unknown:
         raise DeviceError(f"wgpu has no optional feature {unknown[0]!r}; it has {', '.join(FEATURES)}")
+    # Looking for OpenGL loads Mesa's LLVM for all to see, after which importing Triton crashes. The call
+    # fails if wgpu is in use already.
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
     reasons = []
     for candidate in sorted(wgpu.gpu.enumerate_adapters_sync(), key=_rank):
         info = candidate.info
         if info["backend_type"] not in _INTERFACES:
             reason = f"is reached through {info['backend_type']}"
         elif info["adapter_type"] == "CPU" and not allow_software:
-            reason = "is a software adapter, which is used only with TEGULA_BACKEND=wgpu"
+            reason = "is a software adapter"
         else:
             device, native = _open(candidate, FEATURES if features is None else features)
             if not device.adapter.is_software or _finishes_long_loops(device, native):
