@@ -13,6 +13,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform, Precision
+from tegula.dispatch.platforms import this_platform
 from tegula.ops import views
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
 from tegula.quant import tiles
@@ -23,6 +24,8 @@ _REGISTER_ROWS = 4
 # Rows a multiple of the page size apart would all compete for the same cache sets.
 _ROW_STAGGER = 64
 _PREFETCH_BYTES = 1024
+_CACHED_ACTIVATIONS = 4 << 20
+_FAST_DOTS = frozenset({"avxvnni", "avx512bw", "dotprod"})
 
 
 class _Values(NamedTuple):
@@ -166,13 +169,23 @@ def _scratch(method: _OnIntegers, count: int, depth: int) -> tuple[Any, Any]:
     return arrays, tuple((1, span // columns) for columns in (1, method.group, method.summed))
 
 
+def _is_decoded_in_place(shape: Shape) -> bool:
+    """Whether decoding a panel anew for every four rows beats decoding it once, into a copy.
+
+    It overlaps with reading the weight, and reads rows from end to end. With many rows that pays only for
+    plain codes, while the rows stay in the cache, and where multiplying is slow enough to hide the decoding.
+    """
+    layout = shape.weight.layout
+    is_plain = layout.bits in (4, 8) and layout.table is None
+    is_cached = shape.rows * shape.padded_depth <= _CACHED_ACTIVATIONS
+    return shape.rows <= 16 or (is_plain and is_cached and _FAST_DOTS.isdisjoint(this_platform().features))
+
+
 def _configs(shape: Shape) -> list[Config]:
     rows, layout = views.power_of_two(max(1, shape.rows)), shape.weight.layout
     choices = [(min(rows, _REGISTER_ROWS), limit) for limit in (UNIT, 2 * UNIT)]
     if rows > _REGISTER_ROWS:
-        # Decoding a panel anew for every four rows overlaps with reading it, which decoding it once does not.
-        decodes_cheaply = layout.bits == 4 and layout.table is None
-        in_place = choices[:1] if rows <= (32 if decodes_cheaply else 16) else []
+        in_place = choices[:1] if _is_decoded_in_place(shape) else []
         choices = [*in_place, (64, 512), (64, 256), (128, 512)]
     sizes = ((height, tiles.span_for(layout, shape.padded_depth, limit)) for height, limit in choices)
     configs: list[Config] = [{"tile": (height, PANEL), "span": span} for height, span in dict.fromkeys(sizes)]
