@@ -16,6 +16,8 @@ class Access(NamedTuple):
     start: int
     stop: int
     writes: bool
+    spread: Hashable = None
+    """Accesses with the same one give each element to the same thread."""
 
     @property
     def barrier(self) -> str:
@@ -23,7 +25,8 @@ class Access(NamedTuple):
 
     def races_with(self, other: Access) -> bool:
         overlaps = self.space == other.space and self.start < other.stop and other.start < self.stop
-        return overlaps and (self.writes or other.writes)
+        is_private = self.spread is not None and self.spread == other.spread
+        return overlaps and (self.writes or other.writes) and not is_private
 
 
 class Barriers:

@@ -17,6 +17,7 @@ STAGE_WORDS = 2304
 
 _REGISTER_BLOCK = 4
 _LEAST_BLOCKED_OUTPUTS = 64
+_LEAST_BLOCKED_THREADS = 64
 _WORK_A_THREAD = 32
 
 
@@ -68,7 +69,12 @@ def thread_count(kernel: ir.Kernel, most: int) -> int:
             return max((value.size for value in (*op.operands, *op.results)), default=1)
         return 1
 
-    return min(_round_up(max(map(useful, kernel.body.walk()), default=1)), _round_down(most))
+    # Threads that hold too few sums of a wide product spend their time reading its operands.
+    sizes = [
+        math.prod(op.result.shape[-2:]) for op in kernel.body.walk() if op.kind in PRODUCTS and is_blocked(op)
+    ]
+    wanted = [max(size // _REGISTER_BLOCK**2, _LEAST_BLOCKED_THREADS) for size in sizes]
+    return min(_round_up(max(wanted or map(useful, kernel.body.walk()), default=1)), _round_down(most))
 
 
 def underlying_load(value: Value, axis: int) -> tuple[Op, int] | None:
@@ -128,6 +134,6 @@ def follows_layout(op: Op, threads: int) -> bool:
 def stage_words(op: Op, threads: int) -> int:
     if op.kind in PRODUCTS and is_blocked(op):
         return STAGE_WORDS
-    if op.kind in (*PRODUCTS, "reduce", "scan") and lanes_of(op, threads) > 1:
+    if op.kind in (*PRODUCTS, "reduce", "scan") and (lanes_of(op, threads) > 1 or op.results[0].size == 1):
         return threads * sum(word_count(result.dtype) for result in op.results)
     return 0

@@ -27,6 +27,8 @@ from tegula.compiler.semantics import Array
 LAUNCH, REPORT, SCRATCH, CONSTANTS, LOG = range(5)
 """The bindings before those of the arrays."""
 
+_IGNORED = ("assume", "prefetch", "const")
+
 
 @dataclass(frozen=True)
 class Shader:
@@ -40,14 +42,15 @@ class Shader:
     """For each workgroup."""
 
 
-def inputs_of(kernel: ir.Kernel) -> list[Value]:
-    ops = list(kernel.body.walk())
-    used = [x for op in ops for x in (*op.operands, *(y for region in op.regions for y in region.results))]
-    return [
-        x
-        for x in dict.fromkeys(used)
-        if x.block is kernel.entry and x.kind != "const" and not x.type.is_memory
-    ]
+def _needed_values(block: Block, needed: dict[Value, None]) -> dict[Value, None]:
+    """Hints and promises make no code, and neither do the scalars that only they read."""
+    needed |= dict.fromkeys(block.results)
+    for op in reversed(block.ops):
+        if op.kind not in _IGNORED and (not op.is_pure_scalar or op.result in needed):
+            needed |= dict.fromkeys(op.operands)
+            for region in op.regions:
+                _needed_values(region, needed)
+    return needed
 
 
 def lower(kernel: ir.Kernel, target: Target, arrangements: Sequence[Arrangement]) -> Shader:
@@ -62,10 +65,13 @@ class _Lowering:
         self.tiles = Tiles(self.code, self.barriers, self.arrays, self.plan, Demand(kernel))
         self.sites = {op: number for number, op in enumerate(kernel.sites())}
         self.table_rows = max(1, sum(each.arrays for each in arrangements))
+        self.needed = _needed_values(kernel.body, {})
         self.slot_words = reports.slot_words(kernel)
 
     def shader(self) -> Shader:
-        code, plan, inputs = self.code, self.plan, inputs_of(self.kernel)
+        code, plan = self.code, self.plan
+        inputs = [x for x in self.needed if x.block is self.kernel.entry and not x.type.is_memory]
+        inputs = [x for x in inputs if x.kind != "const"]
         workgroup_bytes, scratch_bytes = 4 * plan.workgroup_words, 4 * plan.scratch_words
         for place, needed, limit in (
             ("workgroup memory", workgroup_bytes, code.target.workgroup_bytes),
@@ -129,7 +135,7 @@ class _Lowering:
             kept = [result for result in op.results if result in self.plan.homes]
             for result in kept:
                 tiles.declare(result)
-            if op.kind in ("assume", "prefetch", "const") and not kept:
+            if not kept and (op.kind in _IGNORED or (op.is_pure_scalar and op.result not in self.needed)):
                 continue
             if op.kind in FUSABLE and op.kind != "bid":
                 self._fusable(op.result)
@@ -272,6 +278,8 @@ class _Lowering:
         tiles, body, rows = self.tiles, op.regions[0], ir.carried(op)
         params = [row.param for row in rows]
         variables = self._variables(params)
+        for param in filter(self.plan.homes.__contains__, params):
+            tiles.declare(param)
         self._assign(params, [row.initial for row in rows], variables)
         if op.kind == "for":
             start, stop, step = map(tiles.scalar, op.operands[:3])
@@ -291,6 +299,8 @@ class _Lowering:
                 go.set(tiles.scalar(body.results[0]))
             self._assign(params, [row.following for row in rows], variables)
         self._read_back(op.results, variables)
+        carried = [row for row in rows if row.param.size > 1]
+        self._assign([row.result for row in carried], [row.param for row in carried], {})
 
     _for = _while = _loop
 

@@ -6,6 +6,7 @@ a scalar, which every thread holds.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -91,6 +92,8 @@ class Plan:
             return [op.result] if self.may_change(op.operands[0]) else []
         if op.kind in ir.LOOPS or op.kind == "if":
             return [value for value in (*op.results, *op.regions[0].params) if value.size > 1]
+        if op.kind == "reduce" and op.results[0].size == 1:
+            return []
         return [] if op.kind in FUSABLE or op.kind == "memory_at" else list(op.results)
 
     def _is_fused(self, value: Value) -> bool:
@@ -210,7 +213,7 @@ class Plan:
                     home.space = "workgroup"
             for row in ir.carried(op) if op.kind in ir.LOOPS else ():
                 if row.result in homes:
-                    homes[row.param] = homes[row.result]
+                    homes[row.param] = dataclasses.replace(homes[row.result])
         for op in self._ops:
             if op.kind in PRODUCTS and self._updates_in_place(op):
                 homes[op.result] = homes[op.operands[2]]
@@ -220,6 +223,11 @@ class Plan:
                 home = homes[source]
                 home.last = max(home.last, self._time[self._enclosing_loop(source, reader) or reader])
                 home.space = home.space if is_own else "workgroup"
+        for row in (row for op in self._ops if op.kind in ir.LOOPS for row in ir.carried(op)):
+            inside, after = homes.get(row.param), homes.get(row.result)
+            # A variable stays in registers even if other threads read it after the loop.
+            if inside and after and (inside.space != "registers" or after.space == "registers"):
+                inside.last, homes[row.result] = after.last, inside
         return homes
 
     def _updates_in_place(self, product: Op) -> bool:

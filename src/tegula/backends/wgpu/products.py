@@ -79,7 +79,7 @@ def _thin(tiles: Tiles, op: Op) -> None:
     totals = fold.start()
     with fold.own_line() as (index, lane):
         accumulate(totals[0], index, lane)
-    fold.gather_in_first_lane(totals)
+    fold.share(totals)
     with fold.own_line(only_first_lane=True) as (index, _):
         tiles.put(result, index, tiles.element(acc, index) + totals[0].get())
 
@@ -148,8 +148,9 @@ class _Blocked:
             slots = [self.blocks[side] * self.counts[side] + inner[side] for side in (0, 1)]
             places = [slots[side] * self.steps[side] + self.own[side] for side in (0, 1)]
             with code.when(*map(Place.test, places, self.limits)):
-                self.tiles.slot = flattened(slots, self.layout.slots)
-                yield (*self.batch, *(places[side].within(code, self.sizes[side]) for side in (0, 1))), number
+                index = tuple(places[side].within(code, self.sizes[side]) for side in (0, 1))
+                with self.tiles.owning(self.sizes, index, flattened(slots, self.layout.slots)):
+                    yield (*self.batch, *index), number
 
     def _one_block(self) -> None:
         code, tiles, result, count = self.code, self.tiles, self.op.result, self.counts[0] * self.counts[1]

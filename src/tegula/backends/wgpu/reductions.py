@@ -15,6 +15,7 @@ from tegula.backends.wgpu.tiles import Limit, Tiles, turns
 from tegula.compiler.ir import Op, Shape
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+_SERIAL_LANES = 16
 
 Row = list[Term]
 """One element of each tile that is folded."""
@@ -75,24 +76,34 @@ class Fold:
             for start, identity in zip(self._starts(), self.identities, strict=False)
         ]
 
-    def gather_in_first_lane(self, totals: Sequence[Variable]) -> None:
-        """Combines neighbours pairwise, which keeps the order, whatever the subgroup's size."""
-        tiles, code = self.tiles, self.tiles.code
-        gap = code.var("1u")
+    def share(self, totals: Sequence[Variable]) -> None:
+        """Gives each thread its line's total. Lanes are combined in order."""
+        code, lanes = self.tiles.code, self.lanes
         if code.target.subgroups:
-            with code.block(f"for (; {gap} < min({self.lanes}u, subgroup_size); {gap} *= 2u)", uniform=True):
-                own = [total.get() for total in totals]
-                moved = (
-                    [code.snapshot(f"subgroupShuffleXor({x}, {gap})") for x in each.words] for each in own
-                )
-                self.add(
-                    totals,
-                    [terms.from_words(code, x, each.dtype) for x, each in zip(moved, own, strict=True)],
-                )
-        with code.block(f"for (; {gap} < {self.lanes}u; {gap} *= 2u)", uniform=True), tiles.barriers.loop():
-            self.publish(totals)
-            with tiles.barriers.phase():
-                self.add(totals, self.published(code.snapshot(f"thread ^ {gap}")))
+            gap = code.var("1u")
+            with code.block(f"for (; {gap} < min({lanes}u, subgroup_size); {gap} *= 2u)", uniform=True):
+                self.add(totals, [_from_lane(total.get(), gap) for total in totals])
+            self._meet(totals, code.snapshot(gap), lanes)
+        elif lanes > _SERIAL_LANES:
+            self._meet(totals, "1u", _SERIAL_LANES)
+            self._meet(totals, f"{_SERIAL_LANES}u", lanes)
+        else:
+            self._meet(totals, "1u", lanes)
+
+    def _meet(self, totals: Sequence[Variable], gap: str, span: int) -> None:
+        """Each run of `span` threads combines the totals that lie `gap` apart in it."""
+        code, is_for_all = self.tiles.code, span == self.lanes and math.prod(self.lines) == 1
+        first = "0u" if is_for_all else code.let(f"thread / {span}u * {span}u")
+        self.publish(totals)
+        for total, identity in zip(totals, self.identities, strict=True):
+            total.set(identity)
+        with self.tiles.barriers.phase(), code.count(f"{span}u / {gap}") as step:
+            self.add(totals, self.published(code.let(f"{first} + {step} * {gap}")))
+
+
+def _from_lane(own: Term, gap: str) -> Term:
+    words = [own.code.snapshot(f"subgroupShuffleXor({word}, {gap})") for word in own.words]
+    return terms.from_words(own.code, words, own.dtype)
 
 
 def _fold_of(tiles: Tiles, op: Op) -> Fold:
@@ -126,7 +137,8 @@ def reduce(tiles: Tiles, op: Op) -> None:
         for result, total in zip(op.results, totals, strict=True):
             tiles.put(result, line, total.get())
 
-    if fold.lanes == 1:
+    is_scalar = op.results[0].size == 1
+    if fold.lanes == 1 and not is_scalar:
         rooms = tiles.demand.rooms(op.result) if len(op.results) == 1 else ()
         with tiles.barriers.phase(), tiles.each(fold.lines, rooms) as line:
             accumulate(totals := fold.start(), line, Place())
@@ -135,7 +147,10 @@ def reduce(tiles: Tiles, op: Op) -> None:
     totals = fold.start()
     with fold.own_line() as (line, lane):
         accumulate(totals, line, lane)
-    fold.gather_in_first_lane(totals)
+    fold.share(totals)
+    if is_scalar:
+        tiles.scalars.update(zip(op.results, (total.get() for total in totals), strict=True))
+        return
     with fold.own_line(only_first_lane=True) as (line, _):
         finish(totals, line)
 

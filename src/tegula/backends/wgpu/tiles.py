@@ -32,8 +32,8 @@ class Tiles:
         self.code, self.barriers, self.arrays, self.plan, self.demand = code, barriers, arrays, plan, demand
         self.scalars: dict[Value, Term] = {}
         self.thread = Place.below(plan.threads, "thread")
-        self.slot = Place()
-        """Which of its own elements the thread is working on."""
+        self._slot = Place()
+        self._own: tuple[tuple[int, int], Place] | None = None
         self.constants: list[semantics.Array] = []
         self._constant_starts: dict[Op, int] = {}
         self._registers: dict[Home, str] = {}
@@ -72,9 +72,17 @@ class Tiles:
                 )
                 places.append(counters[-1] * step + start)
             stack.enter_context(code.when(*map(Place.test, places, limits)))
-            self.slot = flattened(counters, slots)
             row, column = places[0].within(code, spread.rows), places[1].within(code, spread.columns)
-            yield unflattened(code, row * spread.columns + column, shape)
+            index = unflattened(code, row * spread.columns + column, shape)
+            with self.owning(shape, index, flattened(counters, slots)):
+                yield index
+
+    @contextlib.contextmanager
+    def owning(self, shape: Shape, index: Index, slot: Place) -> Iterator[None]:
+        """The layout gives this element to the thread."""
+        self._slot, self._own = slot, (layout.matrix_shape(shape), flattened(index, shape))
+        yield
+        self._own = None
 
     def declare(self, value: Value) -> None:
         home = self.plan.homes[value]
@@ -87,7 +95,11 @@ class Tiles:
         self, space: str, start: int, count: int, place: Place, dtype: DType, writes: bool
     ) -> list[str]:
         width = terms.word_count(dtype)
-        self.barriers.note(Access(space, start, start + count * width, writes))
+        matrix, own = self._own or (None, None)
+        is_own = matrix is not None and own == place and count == math.prod(matrix)
+        self.barriers.note(
+            Access(space, start, start + count * width, writes, (start, matrix) if is_own else None)
+        )
         name = "pool[" if space == "workgroup" else "scratch[own_scratch + "
         return [f"{name}{start + word * count}u + {place}]" for word in range(width)]
 
@@ -104,14 +116,14 @@ class Tiles:
     def put(self, value: Value, index: Index, element: Term) -> None:
         home = self.plan.homes[value]
         if home.space == "registers":
-            self.code.line(f"{self._registers[home]}[{self.slot}] = {element};")
+            self.code.line(f"{self._registers[home]}[{self._slot}] = {element};")
         else:
             self.write_shared(home.space, home.start, value.size, flattened(index, value.shape), element)
 
     def fetch(self, value: Value, index: Index) -> Term:
         home = self.plan.homes[value]
         if home.space == "registers":
-            return Term(self.code, self.code.snapshot(f"{self._registers[home]}[{self.slot}]"), value.dtype)
+            return Term(self.code, self.code.snapshot(f"{self._registers[home]}[{self._slot}]"), value.dtype)
         return self.read_shared(
             home.space, home.start, value.size, flattened(index, value.shape), value.dtype
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
+from numpy.polynomial import polynomial
 
 from tegula.backends.wgpu import terms
 from tegula.backends.wgpu.code import Code
@@ -173,13 +174,11 @@ def _tanh(x: Term) -> Term:
 @functools.cache
 def _erfc_fit(degree: int) -> list[float]:
     """erfc(x) * exp(x**2) from 1 to 6, as a polynomial in 5.6 / (x + 1) - 1.8."""
-
-    def scaled(u: float) -> float:
-        x = 5.6 / (u + 1.8) - 1
-        return math.erfc(x) * math.exp(x * x)
-
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(scaled), degree)
-    return list(series.convert(kind=np.polynomial.Polynomial).coef)
+    u = np.cos(np.linspace(0, np.pi, 1000))
+    wanted = np.array([math.erfc(x) * math.exp(x * x) for x in 5.6 / (u + 1.8) - 1])
+    # The second pass fits the first one's rounding errors.
+    first = polynomial.polyfit(u, wanted, degree)
+    return list(first + polynomial.polyfit(u, wanted - polynomial.polyval(u, first), degree))
 
 
 def _erf(x: Term) -> Term:
@@ -189,7 +188,7 @@ def _erf(x: Term) -> Term:
     mantissa, exponent = _split(abs(x))
     tiny = copy_sign(_scaled(mantissa * slope, exponent).where(x.eq(0), 0), x)
     near, size = near.where(abs(x) < 1e-20, tiny), abs(x).at_most(6)
-    rest = _exp(-(size * size)) * _polynomial(5.6 / (size + 1) - 1.8, _erfc_fit(_by_width(x, 7, 16)))
+    rest = _exp(-(size * size)) * _polynomial(5.6 / (size + 1) - 1.8, _erfc_fit(_by_width(x, 7, 17)))
     return copy_sign(1 - rest, x).where(~(abs(x) >= 1), near)
 
 
