@@ -51,6 +51,8 @@ def apply(code: Code, kind: str, *operands: Tile | int, dtype: DType | None = No
     model = next(x for x in reversed(operands) if isinstance(x, Tile))
     tiles = [x if isinstance(x, Tile) else constant(x, model.dtype) for x in operands]
     dtype = dtype or (dtypes.bool_ if kind in _COMPARISONS else model.dtype)
+    if kind == "exp2_flush" and dtype is dtypes.float32 and code.vendor == "nvidia":
+        return combine(code, f"hardware_exp2({model})", dtype, model)
     return combine(code, _expression(kind, tiles, dtype), dtype, *tiles)
 
 

@@ -46,6 +46,11 @@ def float_remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(remainder == 0, libdevice.copysign(remainder, y), adjusted)
 
 
+def hardware_exp2(x: tl.tensor) -> tl.tensor:
+    """NVIDIA's instruction, which is within 2 ULP and gives zero in place of a subnormal."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
 def saturate(x: tl.tensor, dtype: tl.constexpr, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
     """A float as an integer, with NaN as zero."""
     is_high = x >= tl.full((), high + 1.0, x.dtype)

@@ -168,7 +168,7 @@ class Lowering:
     def _function(self, region: Block, outer: Sequence[Value]) -> str:
         count = len(region.results)
         code, tiles = self.code, self.tiles
-        self.code, self.tiles = Code(), dict(tiles)
+        self.code, self.tiles = Code(code.vendor), dict(tiles)
         earlier, later = ([f"{side}{place}" for place in range(count + len(outer))] for side in "ab")
         names = [*earlier[:count], *later[:count], *earlier[count:]]
         self.tiles.update(

@@ -76,7 +76,9 @@ def _dot(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
     rank, least = len(x.shape), _LEAST_BYTE_DEPTH if x.dtype is dtypes.int8 else _LEAST_DEPTH
     words = [_deepened(code, x, rank - 1, least), _deepened(code, y, rank - 2, least), acc.full]
     if x.dtype.is_float and x.dtype.itemsize > 2:
-        words.append("input_precision=TFLOAT32" if x.dtype is dtypes.tfloat32 else 'input_precision="ieee"')
+        # Few AMD GPUs have tfloat32. Its operands are rounded already, so float32 gives the same products.
+        is_rounded = x.dtype is dtypes.tfloat32 and code.vendor != "amd"
+        words.append(f'input_precision="{"tf32" if is_rounded else "ieee"}"')
     if acc.dtype is not dtypes.float32:
         words.append(f"out_dtype={type_name(acc.dtype)}")
     return code.define(f"tl.dot({', '.join(words)})", acc.dtype, acc.shape)

@@ -70,25 +70,33 @@ def _flat(x: Tile) -> str:
 def pick(code: Code, x: Tile, places: Tile) -> Tile:
     """The elements at `places`, which count through the padded tile in row-major order."""
     if not places.held:
-        return take(code, x, 0, dataclasses.replace(places, shape=()), 1, places.shape)
+        return reshape(code, _part(code, x, 0, dataclasses.replace(places, shape=()), 1), places.shape)
     found = _gather(_flat(x), x.dtype, _flat(places), 0)
     text = found if len(places.held) == 1 else f"tl.reshape({found}, {places.held})"
     return code.define(text, x.dtype, places.shape)
 
 
-def take(code: Code, x: Tile, axis: int, start: Tile, size: int, shape: Shape | None = None) -> Tile:
+def _take(code: Code, x: Tile, axis: int, start: Tile, size: int) -> Tile:
     """`size` neighbours along `axis`, from `start` on. Those that lie outside `x` hold anything."""
-    shape = resized(x.shape, axis, size) if shape is None else shape
+    shape = resized(x.shape, axis, size)
+    index = apply(code, "and", apply(code, "add", positions(shape, axis), start), padded(x.shape[axis]) - 1)
+    return code.define(_gather(x.full, x.dtype, index.full, held_axis(x.shape, axis)), x.dtype, shape)
+
+
+def _part(code: Code, x: Tile, axis: int, place: Tile, size: int) -> Tile:
+    """One of the equal parts into which `axis` is cut."""
+    shape = resized(x.shape, axis, size)
     if not x.actual:
         return dataclasses.replace(x, shape=shape)
-    place, length = held_axis(x.shape, axis), padded(x.shape[axis])
-    if size == 1:
-        bits = bitcast(code, x, dtypes.unsigned_like(x.dtype))
-        chosen = apply(code, "select", apply(code, "eq", positions(x.shape, axis), start), bits, 0)
-        found = code.define(f"tl.reduce({chosen.full}, {place}, merge_bits)", bits.dtype, shape)
-        return bitcast(code, found, x.dtype)
-    index = apply(code, "and", apply(code, "add", positions(shape, axis), start), length - 1)
-    return code.define(_gather(x.full, x.dtype, index.full, place), x.dtype, shape)
+    if size != padded(size):
+        return _take(code, x, axis, apply(code, "mul", place, size), size)
+    parts = reshape(code, x, resized(x.shape, axis, x.shape[axis] // size, size))
+    bits = bitcast(code, parts, dtypes.unsigned_like(x.dtype))
+    chosen = apply(code, "select", apply(code, "eq", positions(parts.shape, axis), place), bits, 0)
+    found = code.define(
+        f"tl.reduce({chosen.full}, {held_axis(x.shape, axis)}, merge_bits)", bits.dtype, shape
+    )
+    return bitcast(code, found, x.dtype)
 
 
 def _placed(code: Code, part: Tile, axis: int, start: Tile, size: int, *, is_aligned: bool) -> Tile:
@@ -97,7 +105,7 @@ def _placed(code: Code, part: Tile, axis: int, start: Tile, size: int, *, is_ali
     if length == 1 or not part.actual:
         return broadcast(part, shape)
     if not is_aligned or length != padded(length):
-        return take(code, part, axis, apply(code, "neg", start), size)
+        return _take(code, part, axis, apply(code, "neg", start), size)
     row = dataclasses.replace(part, shape=resized(part.shape, axis, 1, length))
     rows = broadcast(row, resized(part.shape, axis, padded(size) // length, length))
     return code.define(f"tl.reshape({rows.full}, {held_shape(shape)})", part.dtype, shape)
@@ -111,14 +119,10 @@ def permute(code: Code, x: Tile, axes: Sequence[int]) -> Tile:
     return Tile(code.let(f"tl.permute({x}, {order})"), x.dtype, shape, tuple(x.actual[at] for at in order))
 
 
-def _start(code: Code, place: Tile, size: int) -> Tile:
-    return apply(code, "mul", cast(code, place, dtypes.int32), size)
-
-
 def extract(code: Code, x: Tile, places: Sequence[Tile], shape: Shape) -> Tile:
     for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
         if size < x.shape[axis]:
-            x = take(code, x, axis, _start(code, place, size), size)
+            x = _part(code, x, axis, cast(code, place, dtypes.int32), size)
     return x
 
 
@@ -126,9 +130,9 @@ def insert(code: Code, x: Tile, part: Tile, places: Sequence[Tile]) -> Tile:
     inside = []
     for axis, (place, size) in enumerate(zip(places, part.shape, strict=True)):
         if size < x.shape[axis]:
-            part = _placed(code, part, axis, _start(code, place, size), x.shape[axis], is_aligned=True)
-            number = apply(code, "floordiv", positions(x.shape, axis), size)
-            inside.append(apply(code, "eq", number, cast(code, place, dtypes.int32)))
+            own = cast(code, place, dtypes.int32)
+            part = _placed(code, part, axis, apply(code, "mul", own, size), x.shape[axis], is_aligned=True)
+            inside.append(apply(code, "eq", apply(code, "floordiv", positions(x.shape, axis), size), own))
     return combine(code, f"tl.where({' & '.join(map(str, inside))}, {part}, {x})", x.dtype, *inside, part, x)
 
 

@@ -12,7 +12,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tegula.backends.triton import library, products
+from tegula.backends.triton import library, products, transposed
 from tegula.backends.triton.lower import Lowering
 from tegula.backends.triton.tiles import Code, Tile, held_shape, names_in, stored_dtype
 from tegula.compiler import dtypes, ir
@@ -65,7 +65,7 @@ class Source:
 
 def generate(kernel: ir.Kernel, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
-    code = Code()
+    code, kernel = Code(vendor), transposed.for_tensor_cores(kernel)
     sites = tuple(op for op in kernel.body.walk() if op.kind in ("check", "print"))
     lists = {op.operands[0] for op in kernel.walk() if op.kind == "memory_at"}
     parameters, tiles = [], []
@@ -87,8 +87,6 @@ def generate(kernel: ir.Kernel, vendor: str) -> Source:
     functions = [_function(own, names, lines) for (names, *lines), own in lowering.functions.items()]
     functions.append(_function(name, ", ".join(parameter.name for parameter in parameters), body))
     text = "\n\n".join(f"@triton.jit\n{each}" for each in _helpers(functions) + functions)
-    # Only NVIDIA's tensor cores all take tfloat32. The operands are rounded already, so the sums agree.
-    text = text.replace("=TFLOAT32", '="ieee"' if vendor == "amd" else '="tf32"')
     return Source(
         name,
         text,

@@ -123,7 +123,8 @@ def names_in(text: str) -> set[str]:
 class Code:
     """The body of one function. Definitions that nothing uses are left out of its text."""
 
-    def __init__(self) -> None:
+    def __init__(self, vendor: str) -> None:
+        self.vendor = vendor
         self._lines: list[tuple[int, str | None, str, str]] = []
         self._depth = 1
         self._numbers = itertools.count()

@@ -1,0 +1,74 @@
+"""Turns a whole kernel on its side, where that suits tensor cores.
+
+They take the left operand from registers, but the right one only from shared memory. So a product that
+feeds another's right operand, as attention's scores do, is better computed as its transpose.
+"""
+
+from __future__ import annotations
+
+from tegula.compiler import ir, semantics
+from tegula.compiler.ir import Block, Op, Value
+
+
+def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
+    """The same kernel, or a copy in which every tile has its axes reversed."""
+    ops = list(kernel.body.walk())
+    fed: set[Value] = set()
+    for op in ops:
+        is_passed_on = op.kind in semantics.ELEMENTWISE or op.kind in ("reshape", "cat")
+        if op.kind == "mma" or (is_passed_on and not fed.isdisjoint(op.operands)):
+            fed.update(op.results)
+    left, right = (sum(op.kind == "mma" and op.operands[side] in fed for op in ops) for side in (0, 1))
+    if right <= left or not all(map(_can_reverse, ops)):
+        return kernel
+    body = _reversed_block(kernel.body, kernel.entry, {})
+    return ir.Kernel(kernel.name, kernel.entry, kernel.guard, body, kernel.overlapping)
+
+
+def _can_reverse(op: Op) -> bool:
+    if op.kind == "reshape":
+        before, after = ([size for size in x.shape if size > 1] for x in (op.operands[0], op.result))
+        return before == after
+    return len(op.result.shape) == 2 if op.kind == "mma" else op.kind not in ("mma_scaled", "print")
+
+
+def _reversed_block(block: Block, parent: Block, copies: dict[Value, Value]) -> Block:
+    def copy(value: Value, op: Op | None) -> Value:
+        copies[value] = Value(value.type._replace(shape=value.shape[::-1]), twin, op)
+        return copies[value]
+
+    twin = Block(parent)
+    twin.params = [copy(param, None) for param in block.params]
+    for op in block.ops:
+        operands = tuple(copies.get(x, x) for x in _reversed_operands(op))
+        regions = tuple(_reversed_block(region, twin, copies) for region in op.regions)
+        twin.ops.append(made := Op(op.kind, operands, op.attrs | _reversed_attrs(op), op.location, regions))
+        made.results = tuple(copy(result, made) for result in op.results)
+    twin.results = [copies.get(x, x) for x in block.results]
+    return twin
+
+
+def _reversed_operands(op: Op) -> tuple[Value, ...]:
+    operands = op.operands
+    match op.kind:
+        case "mma":
+            return operands[1], operands[0], operands[2]
+        case "extract" | "insert":
+            tiles = 1 if op.kind == "extract" else 2
+            return operands[:tiles] + operands[tiles:][::-1]
+        case "load" | "store":
+            window = ir.Window.of(op)
+            turned = window._replace(strides=window.strides[::-1], rooms=window.rooms[::-1]).operands
+            return turned + operands[len(turned) :]
+    return operands
+
+
+def _reversed_attrs(op: Op) -> dict[str, object]:
+    match op.kind:
+        case "const":
+            return {"value": op.attrs["value"].T.copy()}
+        case "permute":
+            return {"axes": tuple(len(op.result.shape) - 1 - axis for axis in op.attrs["axes"][::-1])}
+        case "cat" | "reduce" | "scan":
+            return {"axis": len(op.operands[0].shape) - 1 - op.attrs["axis"]}
+    return {}
