@@ -13,6 +13,14 @@ def add_up(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a + b
 
 
+def greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+def lesser(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b)
+
+
 def merge_bits(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a | b
 

@@ -35,6 +35,19 @@ def _origin(location: Location | None) -> str:
     return "".join(letter if letter.isascii() and letter.isprintable() else "?" for letter in text)[:100]
 
 
+def _plain_function(region: Block) -> str | None:
+    """The library's combining function that does what the region does."""
+    (a, b, *others), result = region.params, region.results[0]
+    if others or a.dtype is dtypes.bool_:
+        return None
+    if set(result.operands) == {a, b}:
+        return {"add": "add_up", "max": "greater", "min": "lesser"}.get(result.kind)
+    if result.kind == "select" and result.operands[0].kind == "lt" and result.operands[1:] == (b, a):
+        low, high = result.operands[0].operands
+        return {(a, b): "greater", (b, a): "lesser"}.get((low, high))
+    return None
+
+
 class Lowering:
     def __init__(
         self, kernel: ir.Kernel, code: Code, sites: Sequence[Op], parameters: Sequence[Tile]
@@ -56,7 +69,7 @@ class Lowering:
 
     def _block(self, block: Block) -> list[Tile]:
         for op in block.ops:
-            if op.kind in _IGNORED:
+            if op.kind in _IGNORED or (op.kind == "check" and op not in self._faults.sites):
                 continue
             if block is self.kernel.body and op.kind in _NEEDS_SOUND_CHECKS:
                 self._faults.settle()
@@ -140,28 +153,37 @@ class Lowering:
         return products.float_product(self.code, x, y, acc)
 
     def _reduce(self, op: Op, *operands: Tile) -> list[Tile]:
-        """Scans too. Scalars that the region takes from outside travel through it as further tiles."""
-        code, region, axis, count = self.code, op.regions[0], op.attrs["axis"], len(op.results)
-        tiles, identities, shape = list(operands[:count]), operands[count:], operands[0].shape
-        if shape[axis] > 1:
-            inputs = dict.fromkeys([*(x for inner in region.ops for x in inner.operands), *region.results])
-            outer = [x for x in inputs if x.block is not region and self.tiles[x].number is None]
-            if op.kind == "reduce" or op.attrs["reverse"]:
-                tiles = [
-                    shapes.without_padding(code, x, axis, i) for x, i in zip(tiles, identities, strict=True)
-                ]
-            texts = [x.full for x in tiles] + [shapes.broadcast(self.tiles[x], shape).full for x in outer]
-            names = [code.name() for _ in texts]
-            inputs_text = texts[0] if len(texts) == 1 else f"({', '.join(texts)})"
-            words = f"{inputs_text}, {held_axis(shape, axis)}, {self._function(region, outer)}"
-            if op.kind == "reduce":
-                code.line(f"{', '.join(names)} = tl.reduce({words})")
-            else:
-                code.line(f"{', '.join(names)} = tl.associative_scan({words}, reverse={op.attrs['reverse']})")
-            tiles = [whole(name, x.dtype, x.shape) for name, x in zip(names, op.results, strict=False)]
-        # Triton starts from the first element, which differs where that is NaN or -0.0.
-        self.tiles.update(zip(region.params, [*identities, *tiles], strict=True))
-        return [dataclasses.replace(x, shape=op.results[0].shape) for x in self._block(region)]
+        """Scans too. Triton has no identity, but meeting one is how a maximum gets rid of NaN."""
+        region, count = op.regions[0], len(op.results)
+
+        def after_identities(tiles: Sequence[Tile]) -> list[Tile]:
+            self.tiles.update(zip(region.params, [*operands[count:], *tiles], strict=True))
+            return [dataclasses.replace(x, shape=tiles[0].shape) for x in self._block(region)]
+
+        if function := _plain_function(region):
+            return after_identities(self._fold(op, operands[:count], operands[count:], function, []))
+        # Scalars that the region takes from outside travel through it as further tiles.
+        inputs = dict.fromkeys([*(x for inner in region.ops for x in inner.operands), *region.results])
+        outer = [x for x in inputs if x.block is not region and self.tiles[x].number is None]
+        tiles = after_identities(operands[:count])
+        return self._fold(op, tiles, operands[count:], self._function(region, outer), outer)
+
+    def _fold(
+        self, op: Op, tiles: Sequence[Tile], identities: Sequence[Tile], function: str, outer: Sequence[Value]
+    ) -> list[Tile]:
+        code, axis, shape = self.code, op.attrs["axis"], tiles[0].shape
+        if shape[axis] == 1:
+            return [dataclasses.replace(x, shape=op.results[0].shape) for x in tiles]
+        if op.kind == "reduce" or op.attrs["reverse"]:
+            tiles = [shapes.without_padding(code, x, axis, i) for x, i in zip(tiles, identities, strict=True)]
+        texts = [x.full for x in tiles] + [shapes.broadcast(self.tiles[x], shape).full for x in outer]
+        names, inputs = [code.name() for _ in texts], texts[0] if len(texts) == 1 else f"({', '.join(texts)})"
+        words = f"{inputs}, {held_axis(shape, axis)}, {function}"
+        if op.kind == "reduce":
+            code.line(f"{', '.join(names)} = tl.reduce({words})")
+        else:
+            code.line(f"{', '.join(names)} = tl.associative_scan({words}, reverse={op.attrs['reverse']})")
+        return [whole(name, x.dtype, x.shape) for name, x in zip(names, op.results, strict=False)]
 
     _scan = _reduce
 

@@ -27,7 +27,7 @@ class Faults:
     """
 
     def __init__(self, code: Code, sites: Sequence[Op]) -> None:
-        self._code, self._sites = code, sites
+        self._code, self.sites = code, sites
         self._details = [f"detail{place}" for place in range(detail_count(sites))]
         self.is_possible = False
         """Whether a check may have failed since the block could last return."""
@@ -42,7 +42,7 @@ class Faults:
 
     def check(self, op: Op, ok: Tile, *details: Tile) -> None:
         is_first = self._code.let(f"~{ok} & {_RUNNING}" if self.is_possible else f"~{ok}")
-        self._code.line(f"fault = tl.where({is_first}, {self._sites.index(op) + 1}, fault)")
+        self._code.line(f"fault = tl.where({is_first}, {self.sites.index(op) + 1}, fault)")
         for name, detail in zip(self._details, details, strict=False):
             self._code.line(f"{name} = tl.where({is_first}, {detail}, {name})")
         self.is_possible = True
@@ -63,7 +63,7 @@ class Faults:
         mask = f", mask={_RUNNING}" * self.is_possible
         code.line(f'{start} = tl.atomic_add(log, {size}{mask}, sem="relaxed") + 1')
         fits = [Tile(f"({start} + {size} <= {LOG_WORDS})", dtypes.bool_), *self.conditions]
-        site = Tile(f"tl.full((), {self._sites.index(op)}, tl.int32)", dtypes.int32)
+        site = Tile(f"tl.full((), {self.sites.index(op)}, tl.int32)", dtypes.int32)
         offset = 0
         for tile in (Tile("block", dtypes.int32), site, *tiles):
             address = Tile(f"(log + {start} + {offset})", dtypes.int64)

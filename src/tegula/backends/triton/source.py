@@ -12,7 +12,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tegula.backends.triton import library, products, transposed
+from tegula.backends.triton import host_checks, library, products, transposed
 from tegula.backends.triton.lower import Lowering
 from tegula.backends.triton.tiles import Code, Tile, held_shape, names_in, stored_dtype
 from tegula.compiler import dtypes, ir
@@ -66,7 +66,8 @@ class Source:
 def generate(kernel: ir.Kernel, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
     code, kernel = Code(vendor), transposed.for_tensor_cores(kernel)
-    sites = tuple(op for op in kernel.body.walk() if op.kind in ("check", "print"))
+    on_host = set(host_checks.find(kernel))
+    sites = tuple(op for op in kernel.body.walk() if op.kind in ("check", "print") and op not in on_host)
     lists = {op.operands[0] for op in kernel.walk() if op.kind == "memory_at"}
     parameters, tiles = [], []
     for slot, value in enumerate(kernel.entry.params):
