@@ -11,7 +11,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
-from tegula.ops import activations, contracts, loading, rows, tile_kernel, views
+from tegula.ops import activations, contracts, gpu, loading, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
@@ -70,19 +70,19 @@ def _peak_and_ties(row: rows.Row, x: ct.Array) -> tuple[ct.Tile, ct.Tile]:
 
 
 @ct.kernel
-def _whole_rows(out: ct.Array, grad: ct.Array, x: ct.Array) -> None:
-    row = rows.row_of(x, ct.bid(0), out)
+def _whole_rows(out: ct.Array, grad: ct.Array, x: ct.Array, step: rows.Step) -> None:
+    row = rows.row_of(x, ct.bid(0), out, step=step)
     peak, ties = _peak_and_ties(row, x)
     share = ct.load(grad, row.number, ()).astype(row.working) / ties
     row.fetching(3).each(lambda piece: piece.store(out, ct.where(piece.load(x) == peak, share, share * 0)))
 
 
 @ct.kernel
-def _reduce_rows(peaks: ct.Partition, ties: ct.Partition, x: ct.Array) -> None:
+def _reduce_rows(peaks: ct.Partition, ties: ct.Partition, x: ct.Array, step: rows.Step) -> None:
     number, part = peaks.index
     start = part * _LONGEST_FUSED_ROW
     stretch = x.slice(1, start, start + min(_LONGEST_FUSED_ROW, x.shape[1] - start))
-    peak, count = _peak_and_ties(rows.row_of(stretch, number), stretch)
+    peak, count = _peak_and_ties(rows.row_of(stretch, number, step=step), stretch)
     peaks.store(peak)
     ties.store(count)
 
@@ -175,7 +175,7 @@ def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array, Array | None]:
     if kept[-1] == 1:
         lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
         peaks, ties = np.empty((2, len(lines), shape[-1]), working, like=x)
-        _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines)
+        _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines, gpu.row_step(lines))
     for axis in reversed(range(len(shape))):
         while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

@@ -117,8 +117,9 @@ def _losses(
     target: ct.Array,
     ignored: ct.ScalarInt64[ct.Tile],
     wide: ct.Constant[bool],
+    step: rows.Step,
 ) -> None:
-    row = rows.row_of(logits, out.index[0], wide=wide)
+    row = rows.row_of(logits, out.index[0], step=step, wide=wide)
     wanted, loss = ct.load(target, row.number, ()).astype(ct.int64), ct.zeros((), row.working)
     if wanted != ignored:
         logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
@@ -157,7 +158,9 @@ def _run(
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
     losses = result if reduction == "none" else np.empty(len(target), gpu.widest_float(target), like=target)
-    _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide)
+    _losses(
+        ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide, gpu.row_step(logits)
+    )
     if reduction != "none":
         _reduce(ct.partition(result, 1), losses, target, ignore_index, reduction == "mean")
     finish()
@@ -177,8 +180,9 @@ def _backward(
     count: ct.Array | None,
     ignored: ct.ScalarInt64[ct.Tile],
     wide: ct.Constant[bool],
+    step: rows.Step,
 ) -> None:
-    row = rows.row_of(logits, ct.bid(0), out, wide=wide)
+    row = rows.row_of(logits, ct.bid(0), out, step=step, wide=wide)
     wanted = ct.load(target, row.number, ()).astype(ct.int64)
     if wanted == ignored:
         row.each(lambda piece: piece.store(out, ct.zeros(piece.step, row.working)))

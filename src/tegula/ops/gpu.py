@@ -11,6 +11,7 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.dispatch import Call, Code, Platform, Precision
+from tegula.dispatch.calls import kind_of
 from tegula.ops import views
 from tegula.quant import tiles
 from tegula.quant.layout import PANEL, UNIT
@@ -21,10 +22,20 @@ Config = dict[str, Any]
 Tiles = Callable[[Call, Sequence[Config]], Sequence[Config]]
 """Takes a call and its configurations on the CPU, and gives those for a GPU, best first."""
 
+SIDE, SPAN = 64, 32
+"""An output tile, and a depth along K, that every GPU has room for."""
+_ROW_STEPS = {"wgpu": (64, 1024), "triton": (128, 1024, 4096)}
+
 
 def runs(array: Any) -> bool:
     """Whether launches on this array run on a GPU."""
     return devices.executor(array.device) != devices.HOST
+
+
+def row_step(array: Any) -> int:
+    """How many columns of a row a block takes at once, or 0 on the CPU."""
+    steps = _ROW_STEPS.get(devices.executor(array.device))
+    return next((step for step in steps if step >= array.shape[-1]), steps[-1]) if steps else 0
 
 
 def widest_float(array: Any) -> np.dtype[Any]:
@@ -46,9 +57,11 @@ class Row(NamedTuple):
     precision: dict[str, Any] | None = None
     """The claims that change."""
     needs_float64: Callable[[Call], bool] | None = None
+    unfit: str | None = None
+    """Why it does not run there."""
 
 
-_FEW_ROWS = 8
+_FEW_ROWS, _MANY_BLOCKS = 8, 100
 _KEYS_A_PART, _MOST_PARTS = 512, 16
 
 
@@ -59,7 +72,7 @@ def _fixed(*configs: Config) -> Tiles:
 def _float_tile(rows: int) -> Config:
     if rows <= _FEW_ROWS:
         return {"tile": (views.power_of_two(max(rows, 1)), PANEL), "span": 128}
-    return {"tile": (32 if rows <= 32 else 64, 64), "span": 32}
+    return {"tile": (32 if rows <= 32 else SIDE, SIDE), "span": SPAN}
 
 
 def _product(family: str, rows: int, weight: Any) -> Config:
@@ -91,6 +104,41 @@ def _decode(call: Call, on_cpu: Sequence[Config]) -> list[Config]:
     return [{"parts": each, "heads": 1, "piece": 64, "ways": 1} for each in dict.fromkeys((parts, 1))]
 
 
+def _is_half(call: Call, *roles: str) -> bool:
+    kinds = {kind_of(call.tensors[role]) for role in roles}
+    return kinds <= {"float16", "f16"} or kinds <= {"bfloat16", "bf16"}
+
+
+def _dots(call: Call, *roles: str) -> list[Config]:
+    """For Triton. The largest tile that leaves most of a GPU's hundred or so cores a block comes first."""
+    rows, columns, batches = call.sizes["M"], call.sizes["N"], call.sizes.get("B", 1)
+    is_half, is_double = _is_half(call, *roles), kind_of(call.tensors[roles[0]]) == "float64"
+    if rows <= (1 if is_half else _FEW_ROWS) or is_double:
+        return [_float_tile(rows)]
+    if rows <= 32:
+        return [{"tile": (views.power_of_two(rows, 16), 32), "span": 128 if is_half else SPAN}]
+    sizes = ((128, 256), (128, 128), (64, 128), (64, 64))[not is_half :]
+    fills = [
+        batches * ct.cdiv(rows, down) * ct.cdiv(columns, across) >= _MANY_BLOCKS for down, across in sizes
+    ]
+    first = fills.index(True) if any(fills) else len(sizes) - 1
+    return [{"tile": tile, "span": 64 if is_half else 16} for tile in sizes[first:] + sizes[:first][::-1]]
+
+
+def _prompt_on_triton(terms: int) -> Tiles:
+    def configs(call: Call, on_cpu: Sequence[Config]) -> list[Config]:
+        size = max(call.sizes["D"], call.sizes["Dv"])
+        if not _is_half(call, "q"):
+            side = 32 if size * call.tensors["q"].itemsize <= 1024 else 16
+            return [{"queries": side, "keys": side}]
+        shapes = (
+            ((128, 64), (128, 128), (64, 64)) if size <= 128 else ((64, 32),) if size <= 256 else ((16, 16),)
+        )
+        return [{"queries": queries, "keys": keys, "terms": terms} for queries, keys in shapes]
+
+    return configs
+
+
 _LINEAR = ("tile_plain", "tile_invariant", "tile_packed", "tile_dequantize")
 _LINEAR_ON_INTEGERS = ("tile_int16", "tile_int8_fine", "tile_int8")
 _ATTENTION, _EXPERTS = ("attention", "paged_attention"), ("expert_linear", "moe")
@@ -109,10 +157,16 @@ ROWS = [
     Row(_EXPERTS, configs=_experts(invariant=False)),
     Row(_EXPERTS, ["tile_invariant"], configs=_experts(invariant=True)),
     Row(_ATTENTION, ["tile_prompt"], configs=_fixed({"queries": 32, "keys": 32})),
+    Row(_ATTENTION, ["tile_half_weights"], configs=_fixed({"queries": 32, "keys": 32, "terms": 1})),
     Row(_ATTENTION, ["tile_decode"], configs=_decode),
     Row(["attention_backward"], configs=_fixed({"queries": 32, "keys": 32})),
     Row(["softmax_backward"], needs_float64=lambda call: "y" in call.tensors),
     Row(["powi_backward"], needs_float64=lambda call: abs(call.arguments["exponent"] - 1) >= 32),
+    Row(["conv2d"], ["tile_winograd"], unfit="its 36 accumulators are too large for a GPU's registers"),
+    Row(["linear"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "x", "weight")),
+    Row(["matmul"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "a", "b")),
+    Row(_ATTENTION, ["tile_prompt"], ["triton"], configs=_prompt_on_triton(2)),
+    Row(_ATTENTION, ["tile_half_weights"], ["triton"], configs=_prompt_on_triton(1), efficiency=0.9),
 ]
 
 
@@ -133,6 +187,8 @@ def declarations(row: Row, on_cpu: dict[str, Any]) -> dict[str, Any]:
     retile, needs_float64 = row.configs, row.needs_float64
 
     def accepts(call: Call, platform: Platform) -> tuple[str, str] | None:
+        if row.unfit:
+            return Code.LIMIT, row.unfit
         if platform.device == "wgpu" and "float64" not in platform.features:
             kinds = {tensor.dtype.name for tensor in call.tensors.values() if hasattr(tensor, "dtype")}
             if "float64" in kinds:

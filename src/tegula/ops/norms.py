@@ -118,8 +118,9 @@ def normalize(
     bias: ct.Array | None,
     eps: ct.ScalarFloat64[ct.Tile],
     is_centred: ct.Constant[bool],
+    step: rows.Step,
 ) -> None:
-    row = rows.row_of(x, ct.bid(0), out, weight, bias)
+    row = rows.row_of(x, ct.bid(0), out, weight, bias, step=step)
     moments = _moments(row, x, eps, is_centred)[0]
 
     def write(piece: Piece) -> None:
@@ -140,8 +141,9 @@ def _backward(
     group: ct.Tile,
     eps: ct.ScalarFloat64[ct.Tile],
     is_centred: ct.Constant[bool],
+    step: rows.Step,
 ) -> None:
-    first = rows.row_of(x, ct.bid(0) * group, out, grad, weight)
+    first = rows.row_of(x, ct.bid(0) * group, out, grad, weight, step=step)
 
     def one_row(row: Row) -> None:
         moments, (along, *level) = _moments(

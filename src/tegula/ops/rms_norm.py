@@ -92,8 +92,9 @@ def _add_rms_norm(
     residual: ct.Array,
     weight: ct.Array | None,
     eps: ct.ScalarFloat64[ct.Tile],
+    step: rows.Step,
 ) -> None:
-    row = rows.row_of(x, ct.bid(0), out, total, residual, weight)
+    row = rows.row_of(x, ct.bid(0), out, total, residual, weight, step=step)
 
     def add(piece: Piece) -> ct.Tile:
         piece.store(total, piece.load(x) + piece.load(residual))

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, views
+from tegula.ops import activations, gpu, views
 from tegula.runtime.arrays import Spec
 
 _VECTOR_BITS, _VECTORS = 256, 4
+
+Step = ct.Constant[int]
+"""On a GPU, the columns of a piece, which is always masked. On a CPU it is 0, and vectors decide."""
 
 
 def sizes(x: Spec) -> dict[str, int]:
@@ -16,9 +19,9 @@ def sizes(x: Spec) -> dict[str, int]:
 
 
 def launch(kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any) -> None:
-    """Runs `kernel(*outs, *arguments)` with `outs` as matrices: a block a row, unless `blocks` is given."""
+    """Runs `kernel(*outs, *arguments, step)` with `outs` as matrices: a block a row, or `blocks` of them."""
     matrices, finishes = zip(*map(views.output_with_rank, outs), strict=True)
-    ct.launch(None, (blocks or len(matrices[0]),), kernel, (*matrices, *arguments))
+    ct.launch(None, (blocks or len(matrices[0]),), kernel, (*matrices, *arguments, gpu.row_step(matrices[0])))
     for finish in finishes:
         finish()
 
@@ -54,6 +57,7 @@ class Row(NamedTuple):
     length: ct.Tile
     working: ct.DType
     matrices: tuple[ct.Array, ...]
+    step: int
     quarters: tuple[int, ...] = ()
 
     def fetching(self, *quarters: int) -> "Row":
@@ -61,7 +65,7 @@ class Row(NamedTuple):
 
         Most passes touch only the cache. Sharing the quarters among them keeps memory busy throughout.
         """
-        return Row(self.number, self.length, self.working, self.matrices, quarters)
+        return Row(self.number, self.length, self.working, self.matrices, self.step, quarters)
 
     def _prefetch(self, turn: Any) -> None:
         for pair in ct.static_iter(range(0, len(self.quarters), 2)):
@@ -72,11 +76,11 @@ class Row(NamedTuple):
 
     @property
     def _lanes(self) -> int:
-        return _VECTOR_BITS // self.working.bitwidth
+        return self.step or _VECTOR_BITS // self.working.bitwidth
 
     @property
-    def _body_turns(self) -> ct.Tile:
-        return self.length // (_VECTORS * self._lanes)
+    def _body_turns(self) -> Any:
+        return 0 if self.step else self.length // (_VECTORS * self._lanes)
 
     def _body(self, turn: Any) -> Piece:
         self._prefetch(turn)
@@ -87,8 +91,9 @@ class Row(NamedTuple):
         return Piece(self.number, turn, self._lanes, self.working, False)
 
     def each(self, visit: Callable[[Piece], None]) -> None:
-        for turn in range(self._body_turns):
-            visit(self._body(turn))
+        if not self.step:
+            for turn in range(self._body_turns):
+                visit(self._body(turn))
         for turn in range(self._body_turns * _VECTORS, ct.cdiv(self.length, self._lanes)):
             visit(self._tail(turn))
 
@@ -100,11 +105,12 @@ class Row(NamedTuple):
         identity: float,
     ) -> list[ct.Tile]:
         """Folds the first `count` terms, each into one vector."""
-        wide = [ct.full(_VECTORS * self._lanes, identity, self.working) for _ in range(count)]
-        for turn in range(self._body_turns):
-            many = terms(self._body(turn))
-            wide = [combine(wide[place], many[place]) for place in range(count)]
-        totals = [ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in wide]
+        totals = [ct.full(self.step or _VECTORS * self._lanes, identity, self.working) for _ in range(count)]
+        if not self.step:
+            for turn in range(self._body_turns):
+                many = terms(self._body(turn))
+                totals = [combine(totals[place], many[place]) for place in range(count)]
+            totals = [ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in totals]
         for turn in range(self._body_turns * _VECTORS, ct.cdiv(self.length, self._lanes)):
             found, exists = terms(self._tail(turn)), self._tail(turn).columns < self.length
             found = tuple([ct.where(exists, term, identity) for term in found])
@@ -125,7 +131,7 @@ class Row(NamedTuple):
         return self.sum(term) / self.length.astype(self.working)
 
     def at(self, number: Any) -> "Row":
-        return Row(number, self.length, self.working, self.matrices)
+        return Row(number, self.length, self.working, self.matrices, self.step)
 
     def max(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
         """NaNs are skipped."""
@@ -133,11 +139,11 @@ class Row(NamedTuple):
         return ct.max(lanes[0])
 
 
-def row_of(x: ct.Array, number: ct.Tile, *alike: ct.Array | None, wide: bool = False) -> Row:
+def row_of(x: ct.Array, number: ct.Tile, *alike: ct.Array | None, step: int, wide: bool = False) -> Row:
     """The pieces skip their bounds checks, so every array that they touch must be named here."""
     for array in alike:
         if array is not None:
             ct.require(array.shape[-1] == x.shape[1])
             ct.require(array.ndim == 1 or array.shape[0] == x.shape[0])
     matrices = tuple([array for array in (x, *alike) if array is not None and array.ndim == 2])
-    return Row(number, x.shape[1], ct.float64 if wide else activations.working_dtype(x.dtype), matrices)
+    return Row(number, x.shape[1], ct.float64 if wide else activations.working_dtype(x.dtype), matrices, step)

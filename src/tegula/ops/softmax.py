@@ -105,8 +105,8 @@ def powers_of(row: Row, x: ct.Array, out: ct.Array | None) -> Powers:
 
 
 @ct.kernel
-def _softmax(out: ct.Array, x: ct.Array) -> None:
-    row = rows.row_of(x, ct.bid(0), out)
+def _softmax(out: ct.Array, x: ct.Array, step: rows.Step) -> None:
+    row = rows.row_of(x, ct.bid(0), out, step=step)
     powers = powers_of(row, x, out)
     scale = 1 / row.fetching(0, 1, 2, 3).sum(powers.first)
     row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
@@ -118,8 +118,10 @@ def _run(x: Array, *, out: Array) -> None:
 
 
 @ct.kernel
-def _backward(out: ct.Array, grad: ct.Array, x: ct.Array, can_stage: ct.Constant[bool]) -> None:
-    row = rows.row_of(x, ct.bid(0), out, grad)
+def _backward(
+    out: ct.Array, grad: ct.Array, x: ct.Array, can_stage: ct.Constant[bool], step: rows.Step
+) -> None:
+    row = rows.row_of(x, ct.bid(0), out, grad, step=step)
     powers = powers_of(row, x, out if can_stage else None)
     # Measured from the gradient at the peak, the mean does not cancel when the peak holds nearly all.
     pivot = row.max(lambda piece: ct.where(piece.load(x) == powers.peak, piece.load(grad), -math.inf))
@@ -138,9 +140,11 @@ def _backward(out: ct.Array, grad: ct.Array, x: ct.Array, can_stage: ct.Constant
 
 
 @ct.kernel
-def _backward_from_result(out: ct.Array, grad: ct.Array, y: ct.Array) -> None:
-    row = rows.row_of(y, ct.bid(0), out, grad)
-    exact = rows.row_of(y, row.number, wide=True).sum(lambda piece: piece.load(y) * piece.load(grad))
+def _backward_from_result(out: ct.Array, grad: ct.Array, y: ct.Array, step: rows.Step) -> None:
+    row = rows.row_of(y, ct.bid(0), out, grad, step=step)
+    exact = rows.row_of(y, row.number, step=step, wide=True).sum(
+        lambda piece: piece.load(y) * piece.load(grad)
+    )
     mean = exact.astype(row.working)
     rest = (exact - mean).astype(row.working)
 

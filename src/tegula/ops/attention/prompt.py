@@ -2,6 +2,9 @@
 
 Everything is transposed, with a query in each lane. Keys and values are then the left operands, which
 are read where they lie, and the softmax runs down columns with no sums across lanes.
+
+Tensor cores multiply only halves. For them the scale follows the first product, and the weights enter
+the second as the sum of `terms` halves: two keep float32's accuracy, nearly, and one is twice as fast.
 """
 
 import math
@@ -9,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
+from tegula.dispatch import Precision
 from tegula.ops import activations, loading, tile_kernel
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import keys_and_values, piece_for
@@ -65,22 +69,37 @@ def _attend(
     shape: ct.Constant[Any],
 ) -> None:
     options, working = Options(*settings), activations.working_dtype(out.dtype)
-    (batch, head, block, _), width, count = out.index, out.tile_shape[2], shape[0]
-    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[1:])
+    (batch, head, block, _), width, (count, terms) = out.index, out.tile_shape[2], shape[:2]
+    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[2:])
     queries = Queries(options, q, batch, head, block, keys.length, count, width)
-    columns = queries.scaled_columns(keys.size)
+    columns = queries.rows_of(q, keys.size).transpose() if terms else queries.scaled_columns(keys.size)
+    scale, held = (options.scale * LOG2_E).astype(working), k.dtype if terms else working
 
     peak, total = ct.full((1, width), -math.inf, working), ct.zeros((1, width), working)
     weighted = ct.zeros((values.size, width), working)
     start, stop = queries.visible_tiles()
     for turn in range(start, stop):
-        scores = ct.mma(keys.load(turn, count, working), columns, ct.zeros((count, width), working))
-        weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, total, 0)
-        weighted = ct.mma(values.load(turn, count, working).transpose(), weights, weighted * decay)
+        scores = ct.mma(
+            keys.load(turn, count, held).astype(working), columns, ct.zeros((count, width), working)
+        )
+        scores = queries.adjusted(scores * scale if terms else scores, turn)
+        weights, decay, peak, total = softmax.weigh(scores, peak, total, 0)
+        across, weighted = values.load(turn, count, held).transpose(), weighted * decay
+        for _ in ct.static_iter(range(max(terms, 1))):
+            term = weights.astype(held)
+            weighted, weights = ct.mma(across, term, weighted), weights - term.astype(working)
     out.store(softmax.normalized(weighted, total).astype(out.dtype).transpose())
 
 
-@paged.register_both(
+def _run(
+    q: Array, k: Array, v: Array, *, out: Array, queries: int, keys: int, terms: int = 0, **options: Any
+) -> None:
+    shape = keys, terms, piece_for(k, options.get("table"), keys), q.shape[3], out.shape[3]
+    settings = softmax.options_for(q, k, **options)
+    _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)
+
+
+paged.register_both(
     "tile_prompt",
     efficiency=lambda call, platform: 0.75 * min(1, max(1, call.sizes["Sq"]) / 32),
     regimes=["prompt"],
@@ -90,8 +109,16 @@ def _attend(
         {"queries": 32, "keys": 96},
     ],
     precision=tile_kernel.float32_rounding(invariant=True, bound=2e-5),
-)
-def _run(q: Array, k: Array, v: Array, *, out: Array, queries: int, keys: int, **options: Any) -> None:
-    shape = keys, piece_for(k, options.get("table"), keys), q.shape[3], out.shape[3]
-    settings = softmax.options_for(q, k, **options)
-    _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)
+)(_run)
+paged.register_both(
+    "tile_half_weights",
+    efficiency=0.01,
+    regimes=["prompt"],
+    dtypes={"q": ("float16", "bfloat16")},
+    configs=lambda call: [{"queries": 64, "keys": 64, "terms": 1}],
+    precision=Precision(
+        max_relative=4e-3,
+        bit_stable=True,
+        notes="softmax weights rounded to the inputs' dtype, for tensor cores",
+    ),
+)(_run)

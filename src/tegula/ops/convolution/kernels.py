@@ -171,8 +171,14 @@ def _even_depth(run: int) -> int:
     return max(1, run) if run <= _EXACT_DEPTH else int(ct.cdiv(ct.cdiv(run, ct.cdiv(run, _DEPTH)), 8) * 8)
 
 
+def tile_for(out: Array, images: int, pixels: int, outputs: int) -> tuple[int, int]:
+    if gpu.runs(out):
+        return gpu.SIDE, min(gpu.SIDE, views.power_of_two(outputs, 16))
+    return _tile_on_cpu(images, pixels, outputs, threads.get_num_threads())
+
+
 @functools.lru_cache(1024)
-def tile_for(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[int, int]:
+def _tile_on_cpu(images: int, pixels: int, outputs: int, thread_count: int) -> tuple[int, int]:
     """Large tiles share the copying of patches and weights, and small ones share the work among threads."""
 
     def time(tile: tuple[int, int]) -> float:
@@ -208,8 +214,8 @@ def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, a
     lines, result = _lines(axes, image, out), out.reshape(len(out), -1, groups, outputs)
     if is_flat(result, 0):
         result = result.reshape(1, -1, groups, outputs)
-    rows, columns = tile_for(len(result) * groups, result.shape[1], outputs, threads.get_num_threads())
-    depth = _even_depth(filters.shape[4])
+    rows, columns = tile_for(out, len(result) * groups, result.shape[1], outputs)
+    depth = gpu.SPAN if gpu.runs(out) else _even_depth(filters.shape[4])
     _patches(
         ct.partition(result, (1, rows, 1, columns)),
         image.reshape(-1),

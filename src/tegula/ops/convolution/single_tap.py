@@ -4,19 +4,20 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, loading
+from tegula.ops import activations, gpu, loading
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, grouped
-from tegula.runtime import threads
 
 _SMALLEST_PLANE = 128
 
 
 @ct.kernel
-def _planes(out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None) -> None:
+def _planes(
+    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
+) -> None:
     """`out` is `[N, G, O, pixels]`."""
     ct.require(x.shape[2] == weight.shape[2])
-    (number, group, panel, block), (_, _, rows, columns), depth = out.index, out.tile_shape, 128
+    (number, group, panel, block), (_, _, rows, columns) = out.index, out.tile_shape
     working = activations.working_dtype(out.dtype)
     total = kernels.biases_of(bias, group, panel, (columns, rows), working).transpose()
     for turn in range(ct.cdiv(x.shape[2], depth)):
@@ -27,10 +28,12 @@ def _planes(out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | N
 
 
 @ct.kernel
-def _pixels(out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None) -> None:
+def _pixels(
+    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
+) -> None:
     """`out` is `[pixels, O]`, and there is one group."""
     ct.require(x.shape[1] == weight.shape[1])
-    (block, panel), (rows, columns), depth = out.index, out.tile_shape, 256
+    (block, panel), (rows, columns) = out.index, out.tile_shape
     working = activations.working_dtype(out.dtype)
     total = kernels.biases_of(bias, 0, panel, (rows, columns), working)
     for turn in range(ct.cdiv(x.shape[1], depth)):
@@ -64,15 +67,16 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
     (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
     operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
     if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
-        tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, 132, 208))
-        _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands)
+        *tile, depth = (gpu.SIDE, gpu.SIDE, gpu.SPAN) if gpu.runs(out) else (132, 208, 128)
+        tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, *tile))
+        _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands, depth)
         return
     if x.strides[1] != x.itemsize:
         x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
     image, result, count = kernels.channels_last(x), out.transpose(0, 2, 3, 1), images * pixels
     if groups == 1 and image.shape[:3] == result.shape[:3] and result.flags.c_contiguous:
-        tile = kernels.tile_for(1, count, outputs, threads.get_num_threads())
-        tiles = ct.partition(result.reshape(count, outputs), tile)
-        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1])
+        tiles = ct.partition(result.reshape(count, outputs), kernels.tile_for(out, 1, count, outputs))
+        depth = gpu.SPAN if gpu.runs(out) else 256
+        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1], depth)
     else:
         kernels.correlate(out, image.transpose(0, 3, 1, 2), weight, bias, axes)
