@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tegula.tile as ct
-from tegula.dispatch import Call, Code, Platform, Precision
+from tegula.dispatch import Call, Code, Precision
 from tegula.dispatch.calls import kind_of
 from tegula.ops import views
 from tegula.quant import tiles
@@ -56,7 +56,6 @@ class Row(NamedTuple):
     efficiency: float | None = None
     precision: dict[str, Any] | None = None
     """The claims that change."""
-    needs_float64: Callable[[Call], bool] | None = None
     unfit: str | None = None
     """Why it does not run there."""
 
@@ -160,8 +159,6 @@ ROWS = [
     Row(_ATTENTION, ["tile_half_weights"], configs=_fixed({"queries": 32, "keys": 32, "terms": 1})),
     Row(_ATTENTION, ["tile_decode"], configs=_decode),
     Row(["attention_backward"], configs=_fixed({"queries": 32, "keys": 32})),
-    Row(["softmax_backward"], needs_float64=lambda call: "y" in call.tensors),
-    Row(["powi_backward"], needs_float64=lambda call: abs(call.arguments["exponent"] - 1) >= 32),
     Row(["conv2d"], ["tile_winograd"], unfit="its 36 accumulators are too large for a GPU's registers"),
     Row(["linear"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "x", "weight")),
     Row(["matmul"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "a", "b")),
@@ -181,24 +178,11 @@ def row_for(op: str, kernel: str, device: str) -> Row:
 def declarations(row: Row, on_cpu: dict[str, Any]) -> dict[str, Any]:
     """What differs from the CPU's declarations, but for the cost."""
     precision: Precision = dataclasses.replace(on_cpu["precision"], **row.precision or {})
-    # A kernel that only moves data is exact without any arithmetic.
-    is_wide = precision.accumulate == "float64" and precision.max_relative != 0
-    own_configs, own_accepts = on_cpu.get("configs"), on_cpu.get("accepts")
-    retile, needs_float64 = row.configs, row.needs_float64
-
-    def accepts(call: Call, platform: Platform) -> tuple[str, str] | None:
-        if row.unfit:
-            return Code.LIMIT, row.unfit
-        if platform.device == "wgpu" and "float64" not in platform.features:
-            kinds = {tensor.dtype.name for tensor in call.tensors.values() if hasattr(tensor, "dtype")}
-            if "float64" in kinds:
-                return Code.DTYPE, "the call has float64 arrays, and this adapter has no float64"
-            if is_wide or (needs_float64 and needs_float64(call)):
-                return Code.FEATURES, "it computes this call in float64, and this adapter has no float64"
-        return own_accepts(call) if own_accepts else None
+    own_configs, retile = on_cpu.get("configs"), row.configs
 
     def configs(call: Call) -> Sequence[Config]:
         own = own_configs(call) if own_configs else []
         return retile(call, own) if retile else own
 
-    return {"precision": precision, "accepts": accepts, "configs": configs}
+    refusal = {"accepts": lambda call, platform: (Code.LIMIT, row.unfit)} if row.unfit else {}
+    return {"precision": precision, "configs": configs, **refusal}

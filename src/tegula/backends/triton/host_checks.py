@@ -46,7 +46,7 @@ class HostChecks:
         self._verify = functools.lru_cache(_REMEMBERED)(self._verify_numbers)
 
     def verify(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
-        if self._checks and math.prod(grid):
+        if self._checks:
             self._verify(tuple(grid), *(arguments[slot] for slot in self._params))
 
     def _verify_numbers(self, grid: tuple[int, ...], *numbers: Any) -> None:
