@@ -158,7 +158,9 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     parts -= parts % count if parts > count else 0
     row_bytes = sizes["D"] * k.itemsize
     piece = 16 if row_bytes <= 256 else 8
-    ways = views.power_of_two(max(1, piece * row_bytes // _BURST_BYTES))
+    # Many queries for each key leave time for longer bursts, which cost fewer instructions.
+    burst = _BURST_BYTES * (4 if sizes["Hq"] > 4 * sizes["Hkv"] else 1)
+    ways = views.power_of_two(max(1, piece * row_bytes // burst))
     return [
         {"parts": each, "heads": heads, "piece": piece, "ways": cuts}
         for each in dict.fromkeys((parts, 1))

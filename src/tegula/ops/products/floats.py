@@ -6,10 +6,10 @@ from typing import Any
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, views
+from tegula.ops import activations
 from tegula.ops.contracts import FLOATS
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
-from tegula.ops.products.tilings import tall_tiles
+from tegula.ops.products.tilings import flat_tile, tall_tiles
 from tegula.ops.tile_kernel import float32_rounding
 from tegula.quant import tiles
 from tegula.quant.layout import PANEL, Fields, Layout
@@ -86,8 +86,7 @@ def _tall_configs(shape: Shape) -> list[Config]:
 def _plain_configs(shape: Shape) -> list[Config]:
     if shape.rows > _DOT_PRODUCT_ROWS:
         return _tall_configs(shape)
-    height = views.power_of_two(shape.rows)
-    return [{"tile": (height, width), "span": span} for width, span in ((16, 4096), (16, 1024), (32, 512))]
+    return [{"tile": flat_tile(shape.rows), "span": span} for span in (4096, 1024, 512)]
 
 
 def _packed_configs(shape: Shape) -> list[Config]:

@@ -3,9 +3,10 @@
 import heapq
 
 import tegula.tile as ct
+from tegula.ops import views
 from tegula.runtime import threads
 
-_TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64))
+_TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64), (36, 64))
 # Each operand is fetched, and the right one repacked, once for each tile; these are the rows and
 # columns of multiplying that cost as much.
 _ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 6
@@ -30,3 +31,9 @@ def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int
         return max(busy)
 
     return sorted(_TILES, key=finishing_time)
+
+
+def flat_tile(rows: int) -> tuple[int, int]:
+    """For a few rows of dot products. A tile in registers would mask its missing rows, not skip them."""
+    height = views.power_of_two(rows)
+    return height, 16 if height <= 2 else max(16, 256 // height)
