@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.dispatch import registry
+from tegula.dispatch import pytorch, registry
 from tegula.dispatch.calls import require_known
 from tegula.errors import ArgumentError
 
@@ -29,6 +29,7 @@ class Policy:
     max_absolute: float | None = None
     accumulate: str = "float32"
     deterministic: bool = False
+    """Unless a block sets it, it follows `torch.use_deterministic_algorithms`."""
     objective: str = "default"
     strategy: str = "auto"
     """`predict` ranks by cost, `autotune` measures, and `auto` uses a stored measurement if there is one."""
@@ -78,7 +79,8 @@ class Scope:
 
     def policy_for(self, op: str | None) -> Policy:
         blocks = (pairs for target, pairs in self.settings if target in (None, op))
-        return Policy(**{name: value for pairs in blocks for name, value in pairs})
+        settings = {name: value for pairs in blocks for name, value in pairs}
+        return Policy(**{"deterministic": pytorch.is_deterministic()} | settings)
 
 
 # A call's cache key holds the scope by address, so equal scopes should be one object.

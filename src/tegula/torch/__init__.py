@@ -1,0 +1,41 @@
+"""PyTorch and transformers: `torch.ops.tegula.*`, and one call that makes a model use them."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("tegula.torch needs PyTorch; install 'tegula[torch]'", name="torch")
+
+from tegula.torch import packed_rules  # noqa: F401
+from tegula.torch.acceleration import accelerate, report, restore
+from tegula.torch.findings import Entry, Report
+from tegula.torch.packed import PackedTensor
+from tegula.torch.parallel import split
+from tegula.torch.quantizing import dequantize
+
+if TYPE_CHECKING:
+    from tegula.torch.pretrained import from_pretrained
+    from tegula.torch.quantizer import TegulaConfig
+
+__all__ = [
+    "Entry",
+    "PackedTensor",
+    "Report",
+    "TegulaConfig",
+    "accelerate",
+    "dequantize",
+    "from_pretrained",
+    "report",
+    "restore",
+    "split",
+]
+
+# These need transformers, which the rest does not.
+_HOMES = {"TegulaConfig": "quantizer", "from_pretrained": "pretrained"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tegula.torch' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tegula.torch.{_HOMES[name]}"), name)

@@ -1,0 +1,86 @@
+"""Walks a model, asks what each layer means, and swaps in our kernels or says why not."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from tegula.errors import ArgumentTypeError
+from tegula.torch import layers, norms, quantizing, scans, swapping
+from tegula.torch.findings import Entry, Finding, Report
+from tegula.torch.packed import is_packed
+
+M = TypeVar("M", bound=nn.Module)
+
+Recognizer = Callable[[nn.Module], Finding | None]
+
+
+def _interfaces() -> dict[str, Any]:
+    """Our parts that need transformers, which a model of its own has imported by now."""
+    names = ("attention", "experts") if "transformers.modeling_utils" in sys.modules else ()
+    return {name: importlib.import_module(f"tegula.torch.{name}") for name in names}
+
+
+def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Finding]]:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    recognizers: list[Recognizer] = [
+        layers.recognize_linear,
+        layers.recognize_embedding,
+        layers.recognize_convolution,
+    ]
+    if interfaces := _interfaces():
+        recognizers += [interfaces["attention"].Recognizer(model), interfaces["experts"].recognize]
+    recognizers += [scans.recognize, norms.recognize]
+    for name, module in model.named_modules():
+        finding = next(filter(None, (recognize(module) for recognize in recognizers)), None)
+        if finding is None and any(x is not None for x in module._parameters.values()):
+            finding = Finding("other", "we have no kernel for what it computes")
+        if finding is not None:
+            yield name, module, finding
+
+
+def accelerate(model: M, quantize: str | None = None) -> M:
+    """Makes the model's layers use our kernels wherever a gain is expected. It works in place.
+
+    `quantize` names a format, such as "q4_0" or "nf4", into which the weights are packed first.
+    """
+    found = list(_survey(model))
+    if quantize is not None:
+        quantizing.quantize(model, quantize)
+    for _, _, finding in found:
+        if finding.apply and not finding.reason:
+            finding.apply()
+    return model
+
+
+def restore(model: M) -> M:
+    """Undoes `accelerate`, in place. Packed weights stay packed."""
+    for module in model.modules():
+        for interface in _interfaces().values():
+            interface.undo(module)
+        swapping.unswap(module)
+    return model
+
+
+def report(model: nn.Module) -> Report:
+    """Which kernels the layers run now, in the model's present dtype and under the present policy."""
+    return Report(tuple(_entry(*each) for each in _survey(model)))
+
+
+def _entry(name: str, module: nn.Module, finding: Finding) -> Entry:
+    parameters = [x for x in module._parameters.values() if x is not None]
+    interface, reason = _interfaces().get(finding.kind), finding.reason
+    is_applied = interface.is_applied(module) if interface and not reason else swapping.is_swapped(module)
+    if not reason and not (is_applied or finding.kind == "embedding"):
+        reason = "it has not been accelerated"
+    if devices := {str(x.device) for x in module.parameters() if not x.is_cpu}:
+        reason = reason or f"it is on {', '.join(sorted(devices))}"
+    format = next((x.packed.format for x in parameters if is_packed(x)), None)
+    kernels = {} if reason else finding.kernels()
+    if not reason and not Entry(name, "", "", kernels).replaced:
+        reason = f"no gain is expected at its size in {next(module.parameters(), nn.Parameter()).dtype}"
+    notes = (reason, finding.note, vars(module).get(quantizing.NOTE))
+    return Entry(name, type(module).__name__, finding.kind, kernels, format, "; ".join(filter(None, notes)))

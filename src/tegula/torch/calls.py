@@ -1,0 +1,67 @@
+"""Runs an op in place of one of torch's, where nothing but the speed can tell the difference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C._functorch import peek_interpreter_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+from tegula.dispatch import Op
+from tegula.errors import ArgumentError, ArgumentTypeError
+from tegula.torch.packed import PackedTensor
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_observed() -> bool:
+    """Whether something is recording or changing torch's ops, and would miss ours."""
+    return bool(
+        _get_tracing_state()
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or peek_interpreter_stack() is not None
+        or forward_ad._current_level >= 0
+    )
+
+
+def attempt(op: Op, *arguments: Any, **named: Any) -> Any:
+    """The op's result, or None to leave the call to torch, which then also reports any mistake in it."""
+    values = (*arguments, *named.values())
+    if is_compiling():
+        return _traced(op, values, arguments, named)
+    if is_observed():
+        return None
+    has_packed = False
+    for value in values:
+        if type(value) in PLAIN:
+            if not value.is_cpu:
+                return None
+        elif isinstance(value, Tensor):
+            if type(value) is not PackedTensor or not value.description or value.transposed:
+                return None
+            has_packed = True
+    try:
+        if not has_packed:
+            return op(*arguments, **named)
+        if wants_gradients(*values):
+            return getattr(torch.ops.tegula, op.name)(*arguments, **named)
+        return op(*[x.packed if type(x) is PackedTensor else x for x in arguments], **named)
+    except (ArgumentError, ArgumentTypeError):
+        return None
+
+
+def _traced(op: Op, values: Any, arguments: Any, named: Any) -> Any:
+    """An exported graph keeps to torch's ops, so that it runs without us."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if is_exporting() or torch.is_autocast_enabled("cpu"):
+        return None
+    if not all(type(x) in (*PLAIN, PackedTensor) and x.device.type == "cpu" for x in tensors):
+        return None
+    return getattr(torch.ops.tegula, op.name)(*arguments, **named)
+
+
+def wants_gradients(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)

@@ -1,0 +1,152 @@
+"""Linear layers, packed embeddings and convolutions, known by being torch's or transformers' own code.
+
+Dense weights are read where they lie on every call, so no change to them can be missed.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tegula import ops
+from tegula.torch import gains, swapping
+from tegula.torch.calls import PLAIN, attempt, is_observed
+from tegula.torch.findings import ROWS, Finding, kernel, spec
+from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, is_packed
+from tegula.torch.parallel import SHARDED
+
+_OWN_CODE = "its class overrides how it computes"
+_INPUTS = (*PLAIN, SHARDED)
+_TYPICAL_SIDE = 56
+_CONVOLUTIONS = {
+    nn.Conv1d: ("forward", "_conv_forward"),
+    nn.Conv2d: ("forward", "_conv_forward"),
+    nn.ConvTranspose1d: ("forward", "_output_padding"),
+    nn.ConvTranspose2d: ("forward", "_output_padding"),
+}
+
+
+def transposed_linear_class() -> Any:
+    """GPT-2's `Conv1D`. No model can hold one before transformers is imported."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+
+
+def _linear_gains(inputs: int, weight: Tensor, is_transposed: bool) -> bool:
+    if type(weight) is PackedTensor:
+        return weight.dtype in KERNEL_DTYPES
+    if is_compiling():  # A choice by the number of rows would compile the graph again for each.
+        return gains.linear(weight.dtype, weight.shape[not is_transposed] * 512, weight, is_transposed)
+    return gains.linear(weight.dtype, inputs, weight, is_transposed)
+
+
+def _linear(is_transposed: bool, module: nn.Module, x: Any) -> Any:
+    # A weight that pruning or a parametrization computes is not among the parameters.
+    parameters = module._parameters
+    weight, bias = parameters.get("weight"), parameters.get("bias", False)
+    if weight is None or bias is False or type(x) not in _INPUTS:
+        return None
+    if not (_linear_gains(x.numel(), weight, is_transposed) or gains.is_demanded()):
+        return None
+    if x.dtype != weight.dtype or weight.ndim != 2 or (bias is not None and bias.dtype != x.dtype):
+        return None
+    if type(x) is SHARDED:
+        takes = (
+            type(weight) is SHARDED and x.is_cpu and not (is_transposed or is_compiling() or is_observed())
+        )
+        return torch.ops.tegula.linear(x, weight, bias) if takes else None
+    return attempt(ops.linear, x, weight.t() if is_transposed else weight, bias)
+
+
+def linear_methods(stock: Any) -> dict[str, Any]:
+    return swapping.shortcut(stock, functools.partial(_linear, not issubclass(stock, nn.Linear)))
+
+
+def recognize_linear(module: nn.Module) -> Finding | None:
+    if not isinstance(module, (nn.Linear, transposed_linear_class())):
+        return None
+    is_transposed = not isinstance(module, nn.Linear)
+    if not swapping.inherits(module, transposed_linear_class() if is_transposed else nn.Linear, "forward"):
+        return Finding("linear", swapping.obstacle(module) or _OWN_CODE)
+
+    def kernels() -> dict[str, str]:
+        weight, found = module.weight, {}
+        depth = weight.shape[not is_transposed]
+        for call, rows in ROWS.items():
+            has_gain = _linear_gains(rows * depth, weight, is_transposed) or gains.is_demanded()
+            matrix = weight.detach().t() if is_transposed else weight
+            found[call] = kernel(has_gain, ops.linear, spec(weight, rows, depth), spec(matrix))
+        return found
+
+    return Finding(
+        "linear", swapping.obstacle(module), lambda: swapping.swap(module, linear_methods), kernels
+    )
+
+
+def recognize_embedding(module: nn.Module) -> Finding | None:
+    """A packed table does its own look-ups."""
+    if not isinstance(module, nn.Embedding):
+        return None
+    if not is_packed(module._parameters.get("weight")):
+        return Finding("embedding", "torch copies dense rows as fast")
+    return Finding("embedding", kernels=lambda: {"any": "embedding/tile_packed"}, apply=lambda: None)
+
+
+def _as_planar(module: Any, x: Any, weight: Any) -> tuple[Any, ...]:
+    """The op and its arguments. A line is an image with one row."""
+
+    def planar(setting: Any, neutral: int) -> Any:
+        return setting if isinstance(setting, str) or len(setting) == 2 else (neutral, *setting)
+
+    stride, padding, dilation = (
+        planar(module.stride, 1),
+        planar(module.padding, 0),
+        planar(module.dilation, 1),
+    )
+    if not module.transposed:
+        return ops.conv2d, x, weight, module.bias, stride, padding, dilation, module.groups
+    extra = planar(module.output_padding, 0)
+    return ops.conv_transpose2d, x, weight, module.bias, stride, padding, extra, module.groups, dilation
+
+
+def _convolution(module: Any, x: Any) -> Any:
+    weight = module._parameters.get("weight")
+    if type(weight) not in PLAIN or type(x) not in PLAIN:
+        return None
+    if not (gains.convolution(weight.dtype, x.numel(), weight) or gains.is_demanded()):
+        return None
+    if module.padding_mode != "zeros" or x.ndim not in (weight.ndim - 1, weight.ndim) or x.is_nested:
+        return None
+    if x.dtype != weight.dtype or (module.bias is not None and module.bias.dtype != x.dtype):
+        return None
+    if weight.ndim == 4:
+        return attempt(*_as_planar(module, x, weight))
+    y = attempt(*_as_planar(module, x.unsqueeze(-2), weight.unsqueeze(-2)))
+    # torch's result is contiguous even where its input's channels are last, and callers rely on that.
+    return None if y is None else y.squeeze(-2).contiguous()
+
+
+def convolution_methods(stock: Any) -> dict[str, Any]:
+    return swapping.shortcut(stock, _convolution)
+
+
+def recognize_convolution(module: Any) -> Finding | None:
+    base = next((base for base in _CONVOLUTIONS if isinstance(module, base)), None)
+    if base is None:
+        return None
+    if not swapping.inherits(module, base, *_CONVOLUTIONS[base]):
+        return Finding("convolution", swapping.obstacle(module) or _OWN_CODE)
+    if module.padding_mode != "zeros":
+        return Finding("convolution", f"its padding mode is {module.padding_mode}, and ours is zeros")
+
+    def kernels() -> dict[str, str]:
+        weight = module.weight.detach()
+        planar = weight if weight.ndim == 4 else weight.unsqueeze(-2)
+        x = spec(weight, 1, module.in_channels, *(side * _TYPICAL_SIDE for side in planar.shape[2:]))
+        has_gain = gains.convolution(weight.dtype, x.size, weight) or gains.is_demanded()
+        return {"any": kernel(has_gain, *_as_planar(module, x, planar))}
+
+    apply = functools.partial(swapping.swap, module, convolution_methods)
+    return Finding("convolution", swapping.obstacle(module), apply, kernels)
