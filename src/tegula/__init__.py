@@ -10,6 +10,7 @@ from tegula.errors import TegulaError, TegulaWarning
 
 if TYPE_CHECKING:
     from tegula import cache, dispatch, llm, ops, quant, tile
+    from tegula import torch as torch
     from tegula.dispatch.profiling import profile
     from tegula.runtime.arrays import Spec
     from tegula.runtime.device_arrays import DeviceArray, to_device
@@ -53,7 +54,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    # `torch` is not in `__all__`, since a star import would load PyTorch.
+    if name not in (*__all__, "torch"):
         raise AttributeError(f"module 'tegula' has no attribute {name!r}")
     module = importlib.import_module(f"tegula.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.dispatch import overrides, policies, registry, running
+from tegula.dispatch import overrides, policies, pytorch, registry, running
 from tegula.dispatch.plans import Plan
 from tegula.dispatch.registry import Definition, Kernel
 from tegula.runtime import threads
@@ -56,6 +56,9 @@ class Op:
         expect: str | None = None,
         **named: Any,
     ) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and pytorch.must_record(torch, arguments, named, out):
+            return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
         # Tuning records and tile configurations depend on the thread count and the back end.
         parts: tuple[Any, ...]
         parts = (
@@ -67,6 +70,7 @@ class Op:
             _environment(self._variable),
             _environment(_BACKEND),
             threads._chosen,
+            torch and torch._C._get_deterministic_algorithms(),
         )
         if named:
             parts += (*named, *named.values())
