@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 RESULTS ?= build/bench/performance.json
 GGUF_FILES := $(foreach size,135 360,$(foreach kind,q4_0 q4_k_m q8_0,smol$(size)-$(kind).gguf))
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full test-gpu lint bench
 
 demo: .venv/llm.installed
 	$(BIN)/tegula generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --quantize q4_0
@@ -17,6 +17,11 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest -n 2 --full
+
+# For a machine with a GPU. No software adapter will do, so without one the first command stops.
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest --gpu --full tests/devices tests/backends/wgpu tests/backends/triton
+	$(BIN)/tegula bench targets gpu
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -5,12 +5,14 @@ import warnings
 
 import numpy as np
 import pytest
+from devices.fake import Device
 
 import tegula
 from tegula import dispatch, ops
 from tegula.bench import harness
 from tegula.cli import main
 from tegula.dispatch import Precision, Receipt
+from tegula.runtime import devices
 
 GATED = "gated", "f32[2,64]", "f32[2,64]"
 
@@ -162,3 +164,19 @@ def test_an_error_reaches_the_shell_as_status_1_without_a_traceback():
         [sys.executable, "-m", "tegula", "explain", "liner"], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (1, "error: unknown op 'liner'; did you mean 'linear'?\n")
+
+
+def test_devices_shows_each_adapter_or_why_there_is_none(run, monkeypatch):
+    for device in (Device("wgpu", array_bytes=64), Device("triton", is_software=True)):
+        monkeypatch.setitem(devices.opened, device.name, devices.Queue(device.name, device))
+    wgpu, triton = run("devices", "--json")
+    assert (wgpu["adapter"]["limits"], triton["adapter"]) == ({"array_bytes": 64}, None)
+    assert "TEGULA_ALLOW_SOFTWARE" in triton["error"] and "Fake" in run("devices")
+
+
+def test_the_dispatcher_s_commands_take_a_device(run, monkeypatch):
+    monkeypatch.setitem(devices.opened, "wgpu", devices.Queue("wgpu", fake := Device()))
+    assert run("explain", *GATED, "--device", "wgpu", "--json")["platform"]["model"] == "Fake"
+    assert run("kernels", "gated", "--device", "wgpu", "--json")[1]["platform"]["device"] == "wgpu"
+    assert run("verify", "gated", "--limit", 1, "--device", "wgpu", "--json")[0]["passed"] and fake.batches
+    assert "unknown device 'tpu'" in run("kernels", "--device", "tpu", status="error")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -59,14 +60,15 @@ def _split_roles(definition: Definition, call: Call) -> tuple[int, list[str]]:
         return 1, []
     count = written[0].shape[0]
     rows = {role: x for role in definition.batched if isinstance(x := call.arguments[role], Spec)}
-    roles = [role for role, spec in rows.items() if spec.shape[:1] == (count,)]
+    longer = {role: _with_rows(spec, count + 1) for role, spec in rows.items() if spec.shape[:1] == (count,)}
     # A first axis may have that size by chance, as in a mask that broadcasts. The contract can tell.
-    try:
-        more = definition.contract(**{**call.arguments, **{x: _with_rows(rows[x], count + 1) for x in roles}})
-    except InvalidCall:
-        return 1, []
-    follows = all(spec is None or spec.shape[0] == count + 1 for spec in more.outputs.values())
-    return (count, roles) if roles and follows else (1, [])
+    for spared in (None, *longer):
+        changes = {role: spec for role, spec in longer.items() if role != spared}
+        with contextlib.suppress(InvalidCall):
+            outputs = definition.contract(**{**call.arguments, **changes}).outputs.values()
+            if changes and all(spec is None or spec.shape[0] == count + 1 for spec in outputs):
+                return count, list(changes)
+    return 1, []
 
 
 def rows_at_once(definition: Definition, call: Call, platform: Platform) -> int | str | None:
@@ -107,7 +109,11 @@ def fitted(
     step = rows if isinstance(rows, int) else 1
     gathered = [role for role in roles if _is_gathered(definition, call, role)]
 
-    def run(*arguments: Any, out: Any, **named: Any) -> None:
+    def whole(*arguments: Any, **named: Any) -> None:
+        with devices.batch():
+            function(*arguments, **named)
+
+    def in_parts(*arguments: Any, out: Any, **named: Any) -> None:
         values = dict(zip(roles, (*arguments, *named.values()), strict=True))
         values |= {role: _gather(values[role]) for role in gathered}
         with devices.batch():
@@ -118,7 +124,7 @@ def fitted(
                 target = _each(lambda x, part=part: x[part], out) if cut else out
                 function(*given[: len(arguments)], out=target, **keywords)
 
-    return run
+    return in_parts if cut or gathered else whole
 
 
 def _gather(array: Any) -> Any:

@@ -147,18 +147,23 @@ class DeviceArray:
     def view(self, dtype: Any) -> DeviceArray:
         """The same bytes as another dtype."""
         viewed = DeviceArray(self.storage, self.shadow.view(dtypes.as_dtype(np.dtype(dtype)).numpy))
-        if any(place % viewed.itemsize for place in (viewed.operand().first, *viewed.strides)):
+        if any(place % viewed.itemsize for place in (viewed.first, *viewed.strides)):
             raise ArgumentError(f"these bytes are not aligned for {viewed.dtype}")
         return viewed
 
     def to_device(self, device: Any) -> Any:
         return to_device(self, device)
 
+    @property
+    def first(self) -> int:
+        """Where in its storage the first element lies, in bytes."""
+        return address_of(self.shadow) - self.storage.address if self.size else 0
+
     def operand(self) -> Operand:
         if not self.size:
             return Operand(self.storage.handle, 0, 0, 0)
         start, stop = (bound - self.storage.address for bound in byte_bounds(self.shadow))
-        return Operand(self.storage.handle, address_of(self.shadow) - self.storage.address, start, stop)
+        return Operand(self.storage.handle, self.first, start, stop)
 
     def _laid_over(self, span: Array) -> Array:
         """This array's elements in a host copy of the bytes that it spans."""
@@ -270,7 +275,8 @@ def from_tensor(tensor: Any, name: str) -> DeviceArray:
         return allocate(queue, Spec(tuple(tensor.shape), dtype))
     memory = tensor.untyped_storage()
     # Views of one allocation must share a shadow, or their overlaps would go unseen.
-    if (storage := _tensor_storages.get(key := (memory.data_ptr(), memory.nbytes()))) is None:
+    storage = _tensor_storages.get(key := (memory.data_ptr(), memory.nbytes()))
+    if storage is None or storage.handle.data_ptr() != memory.data_ptr():
         handle = queue.allocate(0)
         if handle.device != memory.device:
             raise DeviceError(f"`{name}` is on {memory.device}, but Tegula is using {handle.device}")
@@ -284,7 +290,7 @@ def as_tensor(array: DeviceArray) -> Any:
     if array.device != "triton" or min(array.strides, default=0) < 0:
         raise BufferError(f"torch cannot view {array} with the strides {array.strides}")
     torch, handle = sys.modules["torch"], array.storage.handle
-    first = (handle.storage_offset() + array.operand().first) // array.itemsize
+    first = (handle.storage_offset() + array.first) // array.itemsize
     tensor = handle.new_empty(0, dtype=getattr(torch, array.dtype.name))
     return tensor.set_(handle.untyped_storage(), first, array.shape, element_strides(array.shadow))
 

@@ -49,16 +49,19 @@ class Queue:
         self.name, self.device, self.adapter = name, device, device.adapter
         self.lock = threading.RLock()
         self._held: list[Any] = []
+        self._is_idle = True
         # torch reads its tensors without asking, and a launch belongs to the stream that is current.
         self._may_hold = name != "triton"
 
     def allocate(self, nbytes: int) -> Any:
+        _refuse_if_inherited(self.name)
         with self.lock:
             return self.device.allocate(nbytes)
 
     def write(self, storage: Any, start: int, data: Array) -> None:
         with self.lock:
             self.flush()
+            self._is_idle = False
             self.device.write(storage, start, data)
 
     def read(self, storage: Any, start: int, stop: int) -> Array:
@@ -74,20 +77,40 @@ class Queue:
                 self.flush()
 
     def flush(self) -> None:
+        _refuse_if_inherited(self.name)
         with self.lock:
             launches, self._held = self._held, []
             if launches:
+                self._is_idle = False
                 self.device.run(launches)
 
     def synchronize(self) -> None:
         with self.lock:
             self.flush()
-            self.device.synchronize()
+            if not self._is_idle:
+                self.device.synchronize()
+                self._is_idle = True
 
 
 opened: dict[str, Queue] = {}
+_inherited: dict[str, Queue] = {}
+
+
+def _after_fork() -> None:
+    """A driver's threads do not survive, so its use would hang. torch makes this check for itself."""
+    for queue in opened.values():
+        queue.lock = threading.RLock()
+    if "wgpu" in opened:
+        _inherited["wgpu"] = opened.pop("wgpu")
+
+
+def _refuse_if_inherited(name: str) -> None:
+    if name in _inherited:
+        raise DeviceError(f"{name} was opened before this process was forked; start it with `spawn` instead")
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=opened.clear)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def choose(device: object, *, allow_software: bool = False) -> Queue:
@@ -95,7 +118,9 @@ def choose(device: object, *, allow_software: bool = False) -> Queue:
     name = canonical(device)
     if name not in GPUS:
         raise DeviceError(f"there is no device {str(device)!r}; expected cpu, wgpu, triton or cuda")
+    _refuse_if_inherited(name)
     allow_software = allow_software or backend() == name or disk.flag("TEGULA_ALLOW_SOFTWARE")
+    allow_software |= name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     advice = (
         "to run on a software adapter, set TEGULA_ALLOW_SOFTWARE=1 or pass allow_software=True to to_device"
     )
@@ -143,6 +168,6 @@ def flush() -> None:
 
 
 def synchronize() -> None:
-    """Waits for the work on every GPU that Tegula has used."""
+    """Waits for all that Tegula has queued on GPUs."""
     for queue in list(opened.values()):
         queue.synchronize()

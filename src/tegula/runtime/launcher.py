@@ -54,6 +54,7 @@ class Launcher(abc.ABC):
         self._parameters, self._modes, self._constant_grid = parameters, modes, constant_grid
         self._native_modes = bytes([constant_grid, *(mode.is_exact for mode in modes)])
         self._probes: dict[bytes, tuple[Any, ...]] = {}
+        self._shortcuts: dict[Any, tuple[device_launches.Shortcut, list[Any]]] = {}
         self._table: dict[tuple[Signature, bool], Specialization] = {}
 
     @abc.abstractmethod
@@ -103,6 +104,7 @@ class Launcher(abc.ABC):
                 del self._table[key]
             if keys:
                 self._probes.clear()
+                self._shortcuts.clear()
         return len(keys)
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:
@@ -147,6 +149,11 @@ class Launcher(abc.ABC):
             # Native code reads only tuples, with every default filled in.
             self.run(tuple(grid) if type(grid) is list else grid, tuple(self._positional(arguments, {})))
             return
+        if self._shortcuts:
+            form, arrays = device_launches.form_of(grid, arguments)
+            if found := self._shortcuts.get(form):
+                found[0].run(arrays)
+                return
         binding = self._bind(arguments)
         if spec := next((bound for bound in binding.arrays if isinstance(bound.array, Spec)), None):
             raise LaunchError(f"`{spec.name}` is a Spec, which has no memory to run on; use kernel.compile")
@@ -158,7 +165,14 @@ class Launcher(abc.ABC):
         if math.prod(counts) == 0:
             return
         if (device := devices.executor(binding.device)) != devices.HOST:
-            device_launches.launch(devices.queue_of(device), chosen, counts, binding)
+            queue = devices.queue_of(device)
+            device_launches.launch(queue, chosen, counts, binding)
+            form = device_launches.form_of(grid, arguments)[0]
+            if form and binding.is_native and not debug.enabled("nan-padding"):
+                if len(self._shortcuts) >= _MAX_PROBES:
+                    self._shortcuts.clear()
+                shortcut = device_launches.shortcut(queue, chosen, counts, binding)
+                self._shortcuts[form] = shortcut, _constant_objects((grid, *arguments))
             return
         if devices.backend() == "interpreter":
             graph.perform(graph.PythonStep(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values)))

@@ -21,7 +21,7 @@ from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import LaunchError, TileTypeError
 from tegula.compiler.semantics import Array
 from tegula.runtime.arrays import Partitioned, Spec, address_of, element_strides, is_array, is_torch
-from tegula.runtime.device_arrays import device_of, shadow_of, viewed
+from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 from tegula.runtime.devices import HOST
 
 MAX_DIVISOR = 16
@@ -145,7 +145,7 @@ class Binding:
         """One for each parameter of the IR: an array, a list of arrays or a number."""
         self.arrays: list[BoundArray] = []
         self.is_native = True
-        """Whether the native launcher reads these arguments as this class does."""
+        """Whether native code tells apart all that this class does, so that its keys can stand for it."""
         self.device = HOST
         """Where all the arrays lie."""
         self._tables: list[Array] = []
@@ -224,7 +224,7 @@ class Binding:
     def _array(self, name: str, mode: Mode, value: Any, partition: Partitioned | None = None) -> ArrayArg:
         if mode.constant:
             raise TileTypeError(f"`{name}` is annotated as a constant, but is an array")
-        self.is_native &= isinstance(value, np.ndarray) or is_torch(value)
+        self.is_native &= isinstance(value, np.ndarray | DeviceArray) or is_torch(value)
         array = self._viewed(name, value, partition)
         self.values += [array, *array.shape, *element_strides(array)]
         return _describe(name, mode, array)

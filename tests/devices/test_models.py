@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from llm import tiny
+
+from tegula import DeviceArray, llm
+from tegula.llm import decoder
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save(tiny.make(tie_word_embeddings=True), tmp_path_factory.mktemp("llama"))
+
+
+def logits_of_steps(model):
+    """A prompt, a recorded step, a replayed one, and one after the cache has grown."""
+    sequence = model.decoder()
+    return np.array([sequence.feed([5, 6]), *(sequence.step(token).copy() for token in (7, 8, 9))])
+
+
+@pytest.mark.parametrize("quantize", ["q4_0", pytest.param(None, marks=pytest.mark.full)])
+def test_a_model_on_a_gpu_gives_the_cpu_s_logits(gpu, folder, quantize, monkeypatch):
+    monkeypatch.setattr(decoder, "_FIRST_CAPACITY", 4)
+    model = llm.load(folder, quantize, device=gpu)
+    assert type(model.weights.final_norm) is DeviceArray
+    assert model.weights.head[0].weight is model.weights.embedding
+    assert tiny.relative_error(logits_of_steps(model), logits_of_steps(llm.load(folder, quantize))) < 3e-4
+
+
+def test_a_step_is_one_batch(fake, folder):
+    sequence = llm.load(folder, device="wgpu").decoder()
+    sequence.step(1)
+    recorded, fake.batches = sum(fake.batches), []
+    sequence.step(2)
+    assert fake.batches == [recorded]
+
+
+def generate(*words):
+    command = [sys.executable, "-m", "tegula", "generate", *words]
+    return subprocess.run(command, capture_output=True, encoding="utf-8")
+
+
+def test_a_missing_device_fails_before_the_model_is_looked_for():
+    result = generate("no/such-model", "Hello", "--device", "tpu")
+    assert (result.returncode, "no device 'tpu'" in result.stderr) == (1, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", ["wgpu", "triton"], indirect=True)
+def test_smollm2_in_q4_0_gives_the_cpu_s_first_tokens(gpu, need):
+    if gpu == "triton" and need.device(gpu).adapter.is_software:
+        pytest.skip("Triton's interpreter is too slow for a real model")
+    words = SMALL, "Why is the sky blue?", "--quantize", "q4_0", "--max-tokens", "6", "--exact"
+    on_cpu, on_gpu = generate(*words), generate(*words, "--device", gpu)
+    assert on_gpu.returncode == 0, on_gpu.stderr
+    assert on_gpu.stdout == on_cpu.stdout and len(on_cpu.stdout.split()) > 3

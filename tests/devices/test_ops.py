@@ -1,0 +1,85 @@
+"""The registry's ops on each GPU back end, against their float64 references."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tegula import dispatch, ops, quant
+from tegula.dispatch import Band, accuracy, coverage, placement, running
+
+OPS = sorted(ops.__all__)
+KERNELS = [(op, k.name) for op in OPS for k in dispatch.kernels(op) if k.band is not Band.REFERENCE]
+
+
+def assert_right(op, sample, device):
+    """Calls the op as a user would, and holds it to the claims of the kernel that is chosen."""
+    definition = dispatch.ops()[op].definition
+    placed = {role: placement.to_device(value, device) for role, value in sample.items()}
+    claim = dispatch.select(op, **placed).kernel.precision
+    results = running.as_outputs(getattr(ops, op)(**placed))
+    written = [placed[role] for role in definition.mutates] or [x for x in results if x is not None]
+    assert {result.device for result in written} == {device}
+    assert (
+        accuracy.excess(accuracy.errors(written, accuracy.expected_of(definition, sample)), vars(claim))
+        is None
+    )
+
+
+def with_ids(sample, dtype):
+    ids = {
+        k: x.astype(dtype) for k, x in sample.items() if isinstance(x, np.ndarray) and x.dtype.kind in "iu"
+    }
+    return sample | ids
+
+
+def first_case(op, label):
+    """The first sample of that kind, of those with ids if there are any."""
+    samples = coverage.cases(dispatch.ops()[op].definition)[label]
+    has_ids = [
+        any(x is not y for x, y in zip(s.values(), with_ids(s, "i2").values(), strict=True)) for s in samples
+    ]
+    return samples[has_ids.index(max(has_ids))]
+
+
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize(("dtype", "ids"), [("f32", "int64"), ("f16", "int32")])
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_runs_in_float32_and_float16_with_both_kinds_of_id(gpu, op, dtype, ids):
+    assert_right(op, with_ids(first_case(op, dtype), ids), gpu)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", quant.FORMATS)
+def test_every_packed_format_is_multiplied_and_looked_up(gpu, name, rng):
+    weight = quant.PackedSpec((33, 256), name).example(rng)
+    assert_right("linear", {"x": rng.standard_normal((3, 256), np.float32), "weight": weight}, gpu)
+    assert_right("embedding", {"ids": np.array([32, 5]), "weight": weight}, gpu)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("op", "kernel"), KERNELS)
+def test_every_kernel_s_results_and_claims_hold(gpu, op, kernel, request):
+    """Software adapters are too slow for more than a sample or so of each. A real GPU gets them all."""
+    is_real = request.config.getoption("--gpu")
+    (verdict,) = dispatch.verify(
+        op, kernel=kernel, device=gpu, limit=None if is_real else 1, all_configs=is_real
+    )
+    assert verdict.failures == []
+    assert verdict.cases or ops.gpu.row_for(op, kernel, gpu).unfit, "no sample reaches this kernel"
+
+
+def test_the_table_of_what_runs_where_is_current():
+    page = Path(__file__).parents[2] / "docs" / "gpu-ops.md"
+    assert page.read_text() == coverage.page(), "run: python -m tegula.dispatch.coverage > docs/gpu-ops.md"
+
+
+def test_the_table_gives_the_reason_for_a_hole(monkeypatch):
+    definition = ops.gated.definition
+    monkeypatch.setattr(dispatch.registry, "definitions", {"gated": definition})
+    monkeypatch.setattr(definition, "kernels", {})
+    claim, only = dispatch.Precision(max_relative=0, invariant=True), {"dtypes": {"gate": ["float32"]}}
+    dispatch.register("gated", name="k", precision=claim, also_on={"wgpu": only, "triton": {}})(max)
+    page = coverage.page()
+    assert "| f32 f16 bf16 f64 det | f32 | f32 f16 bf16 f64 det |" in page
+    assert "| `gated` | wgpu | f16 |" in page and "`k`: `gate` is float16, but it takes float32" in page
