@@ -226,9 +226,11 @@ def test_torch_tensors_go_in_without_a_copy_and_come_back(toy, need, dtype):
     x = torch.nn.Parameter(torch.from_numpy(X).to(getattr(torch, dtype)).T)
     out = torch.empty_like(x)
     assert torch.equal(toy.op(x), 2 * x)
-    assert toy.op(x, out=out) is out
+    assert toy.op(x.detach(), out=out) is out
     assert torch.equal(out, 2 * x)
     assert seen == [x.data_ptr()] * 2
+    with pytest.raises(ValueError, match="the op has no derivative"):
+        toy.op(x).sum().backward()
     assert isinstance(toy.op(X.T.astype(dtype)), np.ndarray)
 
 

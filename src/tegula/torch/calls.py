@@ -47,7 +47,11 @@ def attempt(op: Op, *arguments: Any, **named: Any) -> Any:
         if not has_packed:
             return op(*arguments, **named)
         if wants_gradients(*values):
-            return getattr(torch.ops.tegula, op.name)(*arguments, **named)
+            # torch cannot convert a packed parameter while a graph holds it, so the graph gets an alias.
+            aliases = [
+                x.detach() if type(x) is PackedTensor and not x.requires_grad else x for x in arguments
+            ]
+            return getattr(torch.ops.tegula, op.name)(*aliases, **named)
         return op(*[x.packed if type(x) is PackedTensor else x for x in arguments], **named)
     except (ArgumentError, ArgumentTypeError):
         return None

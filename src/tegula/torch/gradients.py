@@ -73,6 +73,8 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> tuple[Any, ...]:
+        if context.op not in FORMULAS:
+            raise refusal(context.op, "the op has no derivative")
         arguments = list(map(_as_tensor, saved(context)))
         return None, None, *gradients(context.op, arguments, context.needs_input_grad[2:], grads)
 
@@ -90,8 +92,6 @@ def recorded(definition: Definition, run: Callable[[], Any], arguments: Any, nam
     values = bound.arguments.values()
     if definition.mutates or out is not None:
         raise refusal(name, "it works in place" if definition.mutates else "the call has `out=`")
-    if name not in FORMULAS:
-        raise refusal(name, "the op has no derivative")
     if not isinstance(next(x for x in values if isinstance(x, Tensor | np.ndarray)), Tensor):
         raise refusal(name, "the result has the kind of the first array, which is no tensor")
     return _Recorded.apply(name, run, *values)

@@ -80,6 +80,8 @@ class Quantizer(HfQuantizer):
                     records[id(tensor.blob)] = tensor.blob, tensor.record()
                 state[name], formats[name] = records[id(tensor.blob)][1], tensor.packed.format
         model.config.quantization_config = TegulaConfig(self.quantization_config.format, formats)
+        if not formats:
+            del model.config.quantization_config
         return state, {}
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -106,6 +108,8 @@ def announce(model: Any) -> None:
     if current is None:
         model.hf_quantizer = Quantizer(TegulaConfig())
         model.config.quantization_config = model.hf_quantizer.quantization_config
-        model.is_quantized, model.quantization_method = True, METHOD
+        model.quantization_method = METHOD
+    # All that the flag would do is to forbid `half()` and `float()`, which work.
+    model.is_quantized = False
     # Saving would otherwise cut records up as if they were the weights of the original checkpoint.
     model._weight_conversions = []
