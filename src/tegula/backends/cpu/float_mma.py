@@ -74,7 +74,7 @@ def _outer_products(product: Product, lanes: int) -> None:
             if is_shallow:
                 tiles.loops.unrolled([Span(product.depth)], step)
             else:
-                unroll = 4 if len(rows) == block[0] else 1
+                unroll = instructions.float_unrolling(tiles.target) if len(rows) == block[0] else 1
                 tiles.loops.nest([Span(product.depth, 1, depth)], step, unroll=unroll)
             product.finish(rows, first.plus(column), [total.get() for total in totals])
 

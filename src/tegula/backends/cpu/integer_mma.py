@@ -21,6 +21,7 @@ from tegula.compiler.ir import Op
 from tegula.compiler.ranges import value_range
 
 _QUAD = 4
+_TOP_BIT = 0x80
 _UNSCALED_GROUP = 32
 _LONGEST_UNROLLED_GROUP = 128
 
@@ -48,7 +49,7 @@ class _Multiplication:
             if self.scales
             else math.gcd(product.depth, _UNSCALED_GROUP)
         )
-        rows, vectors = instructions.integer_block(self.tiles.target)
+        rows, vectors = instructions.integer_block(self.tiles.target, dot, product.columns)
         self.block = (min(rows, product.rows), vectors * self.lanes)
         self.packs = product.rows > self.block[0]
         every_row = (product.needed_rows, None)
@@ -110,9 +111,14 @@ class _Multiplication:
             quad, part = divmod(step * dot.depth, _QUAD)
             if part == 0:
                 rights = [y(start.plus(quad * _QUAD), Index((c,)), min(lanes, count - c)) for c in columns]
+                if dot.flips_y:
+                    # One more column, of flipped zeros, collects what the flipping adds.
+                    rights.append([self.tiles.code.const(_TOP_BIT, rights[0][0].ty)])
             for place, row in enumerate(rows):
                 neighbours = self.x(along((row, start.plus(step * dot.depth)), 1, dot.depth))
-                left = neighbours.view(I32).spread(lanes).view(dot.element)
+                spread = neighbours.view(I32).spread(lanes)
+                # On Arm, LLVM would rebuild the one load and broadcast from narrower shuffles.
+                left = (spread if self.tiles.target.is_x86 else self._pinned(spread)).view(dot.element)
                 for column, right in enumerate(rights):
                     partials[place, column] = self._pinned(
                         dot.step(partials.get((place, column)), left, right[part // dot.depth])
@@ -122,6 +128,8 @@ class _Multiplication:
                     key: dot.finish(x) + sums[key] if sums else dot.finish(x) for key, x in partials.items()
                 }
                 partials.clear()
+        if dot.flips_y:
+            sums = {(place, column): x - sums[place, len(columns)] for (place, column), x in sums.items()}
         return [
             concatenate([sums[place, c] for c in range(len(columns))]).pick(range(count))
             for place in range(len(rows))
@@ -129,9 +137,12 @@ class _Multiplication:
 
     def _pinned(self, partial: Val) -> Val:
         """Keeps LLVM from regrouping or reordering the sums, either of which spills the operands."""
-        register = "v" if self.tiles.target.has("avx512bw") else "x" if self.tiles.target.is_x86 else "w"
-        return partial.code.emit(
-            partial.ty, f'call {partial.ty} asm sideeffect "", "={register},0"({partial})'
+        target, code = self.tiles.target, partial.code
+        register = "v" if target.has("avx512bw") else "x" if target.is_x86 else "w"
+        lanes = target.lanes(partial.ty.bits)
+        parts = (partial.pick(range(start, start + lanes)) for start in range(0, partial.ty.lanes, lanes))
+        return concatenate(
+            [code.emit(x.ty, f'call {x.ty} asm sideeffect "", "={register},0"({x})') for x in parts]
         )
 
     def _quads(self, at: Index, column: Index, count: int) -> list[Val]:
@@ -145,7 +156,8 @@ class _Multiplication:
         )
         quads = self.product.matrix(self.product.y)(indices)
         if self.dot.depth == _QUAD:
-            return [quads.to(self.dot.element)]
+            narrow = quads.to(self.dot.element)
+            return [narrow ^ _TOP_BIT if self.dot.flips_y else narrow]
         pairs = [[lane for lane in lanes if order[lane] % _QUAD // 2 == half] for half in (0, 1)]
         if quads.ty.bits == 16:
             return [quads.pick(pair).to(I16) for pair in pairs]
