@@ -5,9 +5,11 @@
 It needs apt but not root, installs nothing on this machine, and prints the folder that it made.
 """
 
+import compileall
 import hashlib
 import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -25,7 +27,7 @@ PLATFORMS = ("manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor
 def wheels() -> list[str]:
     """The versions that are installed here, so that only the CPU differs."""
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
-    names = [*(Requirement(line).name for line in project["dependencies"]), "pytest"]
+    names = [Requirement(line).name for line in project["dependencies"]]
     return [f"{name}=={importlib.metadata.version(name)}" for name in names]
 
 
@@ -77,6 +79,8 @@ def main() -> None:
             (root := Path(scratch) / "root").mkdir()
             unpack_debian(root, Path(scratch) / "apt")
             unpack_wheels(root)
+            # Emulated, Python would take many seconds over this.
+            compileall.compile_dir(root / "usr/lib", rx=re.compile("/tests?/"), quiet=2)
             root.rename(final)
     print(final)
 

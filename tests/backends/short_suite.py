@@ -5,6 +5,7 @@
 At the end it prints the CPU features that were used.
 """
 
+import itertools
 import math
 import sys
 
@@ -60,10 +61,11 @@ def floats():
 
 def integers():
     """The ends of the range show a saturating instruction, or a wrong sign."""
-    x, y = rng.choice([-128, 127, -3], (3, 32)).astype(np.int8), rng.choice([-128, 127, 5], (32, 16))
-    for right in (y.astype(np.int8), y.astype(np.uint8)):
-        matmul(ct.partition(out := np.empty((3, 16), np.int32), (3, 16)), x, right, 32)
-        np.testing.assert_array_equal(out, x.astype(np.int32) @ right)
+    x, y = rng.choice([-128, 127, -1, 3], (3, 8)), rng.choice([-128, 127, -1, 5], (8, 20))
+    for kinds in (*itertools.product((np.int8, np.uint8), repeat=2), (np.int16, np.int8)):
+        left, right, out = x.astype(kinds[0]), y.astype(kinds[1]), np.empty((3, 20), np.int32)
+        matmul(ct.partition(out, (2, 4)), left, right, 8)
+        np.testing.assert_array_equal(out, left.astype(np.int32) @ right)
 
 
 def _packed(kind, rows, max_error):
@@ -77,9 +79,26 @@ def nibbles():
     _packed("q4_0", 1, 1.5e-2)
 
 
+def whole_bytes():
+    _packed("q8_0", 1, 1.5e-2)
+
+
 def more_formats():
     for kind, rows, max_error in (("q8_0", 9, 1.5e-2), ("q4_k", 2, 1.5e-2), ("nf4", 1, 1e-4)):
         _packed(kind, rows, max_error)
+
+
+@ct.kernel
+def _look_up(out: ct.Partition, table, codes):
+    out.store(ct.lookup(ct.load(table, 0, 16), ct.load(codes, out.index, out.tile_shape)))
+
+
+def tables():
+    codes = rng.integers(0, 16, 150, np.uint8)
+    for dtype in (np.int8, np.int16, np.float32):
+        table, out = rng.integers(-30000, 30000, 16).astype(dtype), np.empty(150, dtype)
+        _look_up(ct.partition(out, (64,)), table, codes)
+        np.testing.assert_array_equal(out, table[codes])
 
 
 @ct.kernel
@@ -129,7 +148,19 @@ def doubles():
     assert_close(out, np.vectorize(math.erf)(np.sin(x)) + np.floor(x) % 3, 1e-14)
 
 
-CHECKS = (launches, floats, integers, nibbles, more_formats, halves, attention, decoding, doubles)
+CHECKS = (
+    launches,
+    floats,
+    integers,
+    nibbles,
+    whole_bytes,
+    more_formats,
+    tables,
+    halves,
+    attention,
+    decoding,
+    doubles,
+)
 
 if __name__ == "__main__":
     by_name = {check.__name__: check for check in CHECKS}

@@ -1,9 +1,4 @@
-import os
-import platform
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,77 +10,89 @@ import tegula.tile as ct
 from tegula.backends.cpu.target import Target
 from tegula.errors import SettingError
 
-TESTS = Path(__file__).parents[2]
-# The instructions for floats, for int8 by nibbles, for int16 by nibbles, and for a table of bytes.
-INSTRUCTIONS = {
-    "nehalem": ("mulps", "pmaddubsw", "pmaddwd", "pshufb"),
-    "haswell": (r"vfmadd\d+ps.*ymm", "vpmaddubsw.*ymm", "vpmaddwd.*ymm", "vpshufb.*ymm"),
-    "alderlake": (r"vfmadd\d+ps.*ymm", "vpdpbusd.*ymm", "vpdpwssd.*ymm", "vpshufb.*ymm"),
-    "skylake-avx512": (r"vfmadd\d+ps.*zmm", "vpmaddubsw.*zmm", "vpmaddwd.*zmm", "vpshufb.*zmm"),
-    "cascadelake": (r"vfmadd\d+ps.*zmm", "vpdpbusd.*zmm", "vpdpwssd.*zmm", "vpshufb.*zmm"),
-    "cortex-a72": (r"fmla.*\.4s", "smull|smlal", "smull|smlal", "tbl"),
-    "neoverse-n1": (r"fmla.*\.4s", "sdot", "smull|smlal", "tbl"),
+# The instruction, and how often it stands in the innermost loop, which shows the register block.
+FLOATS = {
+    "nehalem": ("mulps.*xmm", 4 * 2 * 4),
+    "haswell": ("vfmadd.*ymm", 6 * 2 * 4),
+    "skylake-avx512": ("vfmadd.*zmm", 6 * 4 * 4),
+    "cortex-a72": (r"fmla.*\.4s", 6 * 4),
+    "neoverse-n1": (r"fmla.*\.4s", 6 * 4),
 }
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+NIBBLES = {
+    "nehalem": ("pmaddubsw.*xmm", 4 * 2 * 8),
+    "haswell": ("vpmaddubsw.*ymm", 4 * 2 * 8),
+    "alderlake": (r"\{vex\}\s+vpdpbusd.*ymm", 4 * 3 * 8),
+    "skylake-avx512": ("vpmaddubsw.*zmm", 6 * 2 * 8),
+    "cascadelake": ("vpdpbusd.*zmm", 6 * 2 * 8),
+    "cortex-a72": (r"sm(ull|lal)2?\s.*\.8h", 4 * 2 * 8 * 2),
+    "neoverse-n1": ("sdot", 4 * 4 * 8),
+}
+# For int16 by nibbles, and for a table of bytes.
+WORDS_AND_TABLES = {
+    "nehalem": ("pmaddwd", "pshufb"),
+    "haswell": ("vpmaddwd.*ymm", "vpshufb.*ymm"),
+    "alderlake": ("vpdpwssd.*ymm", "vpshufb.*ymm"),
+    "skylake-avx512": ("vpmaddwd.*zmm", "vpshufb.*zmm"),
+    "cascadelake": ("vpdpwssd.*zmm", "vpshufb.*zmm"),
+    "neoverse-n1": (r"smlal2?\s.*\.4s", "tbl"),
+}
+SPILL = r"mm\d+, -?\d*\(%rsp\)|st[rp]\s+q.*\[(sp|x29)"
 
 
 def square(dtype):
-    return np.zeros((64, 64), dtype)
+    return np.zeros((192, 192), dtype)
 
 
-def nibble_assembly(cpu, dtype, table=None):
-    operands = (square(dtype), square("f4"), np.zeros((8, 64, 4), np.uint8), square("f2"), table)
-    return nibble_matmul.specialize(ct.partition(square("f4"), (1, 16)), *operands, 64, 32).assembly(cpu=cpu)
+def nibble_assembly(cpu, dtype, tile, table=None):
+    operands = (square(dtype), square("f4"), np.zeros((24, 192, 4), np.uint8), square("f2"), table)
+    return nibble_matmul.specialize(ct.partition(square("f4"), tile), *operands, 192, 32).assembly(cpu=cpu)
 
 
-@pytest.mark.parametrize("cpu", INSTRUCTIONS)
-def test_float_products_use_vector_multiply_adds(cpu):
-    kernel = matmul.specialize(ct.partition(square("f4"), (12, 64)), square("f4"), square("f4"), 32)
-    assert len(re.findall(INSTRUCTIONS[cpu][0], kernel.assembly(cpu=cpu))) >= 8
+def multiplying(assembly, instruction):
+    """Of the loop without branches that has `instruction` most often, the part from the first to the last."""
+    loops = re.findall(r"^(\.?LBB\w+):((?:(?!^\.?LBB).)*?)\1$", assembly, re.MULTILINE | re.DOTALL)
+    busiest = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
+    found = list(re.finditer(instruction, busiest))
+    return busiest[found[0].start() : found[-1].end()]
 
 
-@pytest.mark.parametrize("cpu", INSTRUCTIONS)
-def test_integer_products_use_dot_instructions(cpu):
-    _, for_bytes, for_words, for_tables = INSTRUCTIONS[cpu]
-    assert re.search(for_bytes, nibble_assembly(cpu, "i1"))
-    with_table = nibble_assembly(cpu, "i2", np.zeros(16, np.int8))
-    assert re.search(for_words, with_table)
-    assert re.search(for_tables, with_table)
+@pytest.mark.parametrize("cpu", FLOATS)
+def test_a_float_product_keeps_its_block_in_registers(cpu):
+    instruction, count = FLOATS[cpu]
+    kernel = matmul.specialize(ct.partition(square("f4"), (24, 64)), square("f4"), square("f4"), 96)
+    loop = multiplying(kernel.assembly(cpu=cpu), instruction)
+    assert len(re.findall(instruction, loop)) == count
+    assert not re.search(SPILL, loop)
+
+
+@pytest.mark.parametrize("cpu", NIBBLES)
+def test_an_integer_product_keeps_its_block_in_registers(cpu):
+    instruction, count = NIBBLES[cpu]
+    loop = multiplying(nibble_assembly(cpu, "i1", (24, 96)), instruction)
+    assert len(re.findall(instruction, loop)) == count
+    assert not re.search(SPILL, loop)
+
+
+@pytest.mark.parametrize("right", ["i1", "u1"])
+@pytest.mark.parametrize("cpu", ["alderlake", "cascadelake", "neoverse-n1"])
+def test_dot_instructions_take_whole_bytes_of_either_sign(cpu, right):
+    kernel = matmul.specialize(ct.partition(square("i4"), (1, 16)), square("i1"), square(right), 4)
+    assert re.search("vpdpbusd|sdot", kernel.assembly(cpu=cpu))
+
+
+@pytest.mark.parametrize("cpu", WORDS_AND_TABLES)
+def test_words_and_tables_use_vector_instructions(cpu):
+    assembly = nibble_assembly(cpu, "i2", (1, 16), np.zeros(16, np.int8))
+    assert all(re.search(instruction, assembly) for instruction in WORDS_AND_TABLES[cpu])
 
 
 @pytest.mark.sampled(7)
 @pytest.mark.parametrize("seed", range(3000, 3010))
-@pytest.mark.parametrize("cpu", INSTRUCTIONS)
+@pytest.mark.parametrize("cpu", [*NIBBLES, "sapphirerapids", "znver4", "apple-m1"])
 def test_random_kernels_compile_for_every_target(cpu, seed, tmp_path):
     program = Program(seed)
     kernel = kernel_from(program.source, tmp_path / "kernel.py")
     assert "blocks:" in kernel.specialize(*program.arguments()).assembly(cpu=cpu)
-
-
-def run_python(*arguments, emulator=(), **environment):
-    command = [*emulator, sys.executable, *arguments]
-    done = subprocess.run(command, cwd=TESTS, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@on_x86
-@pytest.mark.parametrize(("cpu", "first"), [("nehalem", 1000), ("x86-64", 2000)])
-def test_random_kernels_agree_on_older_cpus(cpu, first):
-    run_python("-m", "backends.random_kernels", str(first), str(first + 4), TEGULA_CPU=cpu)
-
-
-@on_x86
-@pytest.mark.full
-@pytest.mark.parametrize("cpu", ["nehalem", "x86-64"])
-def test_products_and_functions_are_right_on_older_cpus(cpu):
-    files = (f"backends/cpu/test_{name}.py" for name in ("mma", "elementwise"))
-    run_python("-m", "pytest", "-q", *files, TEGULA_CPU=cpu)
-
-
-@on_x86
-def test_a_cpu_without_avx_is_detected_and_meets_no_illegal_instruction(need):
-    emulator = (need.program("qemu-x86_64"), "-cpu", "Nehalem")
-    run_python("-m", "backends.random_kernels", "5", "6", emulator=emulator, TEGULA_CPU="")
 
 
 def test_turning_a_feature_off_turns_off_those_that_need_it():
