@@ -35,7 +35,7 @@ class WgpuDevice:
     name = "wgpu"
 
     def __init__(self, native: Any, adapter: Adapter, target: Target) -> None:
-        self._native, self.adapter, self.target = native, adapter, target
+        self.native, self.adapter, self.target = native, adapter, target
         self._lock, self._process = threading.RLock(), os.getpid()
         self.report = self._buffer(4 * (reports.HEADER_WORDS + reports.SLOT_WORDS))
         self._scratch: Any = None
@@ -51,7 +51,7 @@ class WgpuDevice:
 
     def _buffer(self, nbytes: int) -> Any:
         with self._trying(f"allocate {nbytes} bytes"):
-            return self._native.create_buffer(size=max(8, -(-nbytes // 8) * 8), usage=_USAGE)
+            return self.native.create_buffer(size=max(8, -(-nbytes // 8) * 8), usage=_USAGE)
 
     def allocate(self, nbytes: int) -> Storage:
         if nbytes > (most := self.adapter.limits["buffer_bytes"]):
@@ -73,7 +73,7 @@ class WgpuDevice:
             if before.size or after.size:
                 data, start = np.concatenate([before, data, after]), start - before.size
             for at in range(0, data.size, _TRANSFER_BYTES):
-                self._native.queue.write_buffer(storage.buffer, start + at, data[at : at + _TRANSFER_BYTES])
+                self.native.queue.write_buffer(storage.buffer, start + at, data[at : at + _TRANSFER_BYTES])
                 if data.size > _TRANSFER_BYTES:
                     self.synchronize()
 
@@ -89,7 +89,7 @@ class WgpuDevice:
             for at in range(0, words.size, _TRANSFER_BYTES // 4):
                 part = words[at : at + _TRANSFER_BYTES // 4]
                 part[:] = np.frombuffer(
-                    self._native.queue.read_buffer(buffer, 4 * (start + at), part.nbytes), np.uint32
+                    self.native.queue.read_buffer(buffer, 4 * (start + at), part.nbytes), np.uint32
                 )
         return words
 
@@ -112,7 +112,7 @@ class WgpuDevice:
                 self._submit(batch, checked)
 
     def _submit(self, batch: list[Launch], checked: dict[int, Launch]) -> None:
-        encoder, last = self._native.create_command_encoder(), batch[-1].program
+        encoder, last = self.native.create_command_encoder(), batch[-1].program
         if last.prints:
             encoder.clear_buffer(self.log, 0, 4)
         commands = encoder.begin_compute_pass()
@@ -121,7 +121,7 @@ class WgpuDevice:
             commands.set_bind_group(0, launch.bind_group)
             commands.dispatch_workgroups(launch.groups)
         commands.end()
-        self._native.queue.submit([encoder.finish()])
+        self.native.queue.submit([encoder.finish()])
         is_clear = not checked
         try:
             if last.prints:
@@ -133,7 +133,7 @@ class WgpuDevice:
         finally:
             # Also after an interrupt: a failure that stayed in the header would stop every later launch.
             if not is_clear:
-                self._native.queue.write_buffer(self.report, 0, bytes(8))
+                self.native.queue.write_buffer(self.report, 0, bytes(8))
 
     def synchronize(self) -> None:
         self._words(self.report, 0, 1)
@@ -155,7 +155,7 @@ class WgpuDevice:
 
     def filled(self, words: Array, usage: str) -> Any:
         with self._trying(f"allocate {words.nbytes} bytes"):
-            return self._native.create_buffer_with_data(data=words, usage=usage)
+            return self.native.create_buffer_with_data(data=words, usage=usage)
 
     def pipeline(self, name: str, source: str, kinds: Mapping[int, str]) -> tuple[Any, Any]:
         """The pipeline, and the layout of its bindings."""
@@ -164,10 +164,10 @@ class WgpuDevice:
             for number, kind in kinds.items()
         ]
         with self._trying(f"compile {name}"):
-            layout = self._native.create_bind_group_layout(entries=entries)
-            stage = {"module": self._native.create_shader_module(code=source), "entry_point": "main"}
-            whole = self._native.create_pipeline_layout(bind_group_layouts=[layout])
-            return self._native.create_compute_pipeline(layout=whole, compute=stage), layout
+            layout = self.native.create_bind_group_layout(entries=entries)
+            stage = {"module": self.native.create_shader_module(code=source), "entry_point": "main"}
+            whole = self.native.create_pipeline_layout(bind_group_layouts=[layout])
+            return self.native.create_compute_pipeline(layout=whole, compute=stage), layout
 
     def bind_group(self, layout: Any, ranges: Mapping[int, tuple[Any, int, int]]) -> Any:
         entries = [
@@ -175,4 +175,4 @@ class WgpuDevice:
             for number, (buffer, offset, size) in ranges.items()
         ]
         with self._trying("bind a launch's arrays"):
-            return self._native.create_bind_group(layout=layout, entries=entries)
+            return self.native.create_bind_group(layout=layout, entries=entries)
