@@ -1,7 +1,8 @@
 """The tests of the language and of the CPU's arithmetic, on wgpu with its optional features on and off."""
 
 import pytest
-from backends import guarded, random_kernels
+from backends import random_kernels
+from backends.borrowed import borrowed, launch_on_instead
 from backends.cpu import test_elementwise, test_lower, test_mma
 from compiler import test_checks, test_control_flow, test_python_objects
 from tile import (
@@ -17,7 +18,6 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("ig
 
 torch = test_cutile_style.torch
 
-_ABOUT_THE_CPU = {"test_code_does_not_grow_with_the_tile", "test_offsets_do_not_wrap_at_32_bits"}
 # Adapters may flush subnormals in arithmetic. `test_arithmetic.py` says what holds instead.
 _NEED_SUBNORMALS = {
     "test_subnormals_survive_in_kernels_and_after_them",
@@ -29,23 +29,7 @@ _NEED_SUBNORMALS = {
 
 @pytest.fixture(autouse=True)
 def wgpu_in_place_of_the_cpu(monkeypatch):
-    def launch_on(backend, *arguments):
-        guarded.launch_on("wgpu" if backend == "cpu" else backend, *arguments)
-
-    for module in (random_kernels, test_elementwise, test_lower, test_mma):
-        monkeypatch.setattr(module, "launch_on", launch_on)
-
-
-def borrowed(*modules, only_with_backend=False):
-    """A base class with the modules' tests."""
-    tests = {
-        name: staticmethod(test)
-        for module in modules
-        for name, test in vars(module).items()
-        if name.startswith("test_") and name not in _ABOUT_THE_CPU | _NEED_SUBNORMALS
-        if not only_with_backend or "backend" in test.__code__.co_varnames[: test.__code__.co_argcount]
-    }
-    return type("Borrowed", (), tests)
+    launch_on_instead(monkeypatch, "wgpu")
 
 
 class TestRandomKernels:
@@ -76,11 +60,11 @@ class TestWholeKernels(borrowed(test_cutile_style)):
     sample = (0, 4)
 
 
-class TestElementwise(borrowed(test_elementwise)):
+class TestElementwise(borrowed(test_elementwise, without=_NEED_SUBNORMALS)):
     sample = (8, 40)
 
 
-class TestLowering(borrowed(test_lower)):
+class TestLowering(borrowed(test_lower, without=_NEED_SUBNORMALS)):
     sample = (4, 24)
 
 
@@ -88,7 +72,7 @@ class TestProducts(borrowed(test_mma)):
     sample = (4, 24)
 
 
-class TestRounding(borrowed(test_rounding)):
+class TestRounding(borrowed(test_rounding, without=_NEED_SUBNORMALS)):
     sample = (2, 12)
 
     @pytest.fixture(autouse=True)

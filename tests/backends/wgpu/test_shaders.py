@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 import pytest
-from backends import guarded, random_kernels
+from backends import random_kernels
+from backends.borrowed import launch_on_instead
 from backends.cpu.test_lower import matmul_of, one_scale_for, rotate, softmax, softmax_of
 
 import tegula.tile as ct
@@ -113,9 +114,6 @@ class TestShadersForHardware:
 
     @pytest.mark.parametrize("seed", range(400, 500))
     def test_they_agree_with_the_interpreter(self, seed, limited, monkeypatch, tmp_path):
-        def launch_on(backend, *arguments):
-            guarded.launch_on("wgpu" if backend == "cpu" else backend, *arguments)
-
         limited(unrolls=True, workgroup_bytes=16384)
-        monkeypatch.setattr(random_kernels, "launch_on", launch_on)
+        launch_on_instead(monkeypatch, "wgpu")
         random_kernels.check(seed, tmp_path)

@@ -59,8 +59,8 @@ def open_best(*, allow_software: bool, features: Collection[str] | None) -> Wgpu
         elif info["adapter_type"] == "CPU" and not allow_software:
             reason = "is a software adapter"
         else:
-            device, native = _open(candidate, FEATURES if features is None else features)
-            if not device.adapter.is_software or _finishes_long_loops(device, native):
+            device = _open(candidate, FEATURES if features is None else features)
+            if not device.adapter.is_software or _finishes_long_loops(device):
                 return device
             reason = "has a driver that cuts long loops short; install a newer Mesa"
         reasons.append(f"; {info['device']} {reason}")
@@ -72,7 +72,7 @@ def _rank(candidate: Any) -> tuple[int, bool]:
     return _KINDS.index(kind if kind in _KINDS else "Unknown"), candidate.info["backend_type"] == "D3D12"
 
 
-def _open(candidate: Any, wanted: Collection[str]) -> tuple[WgpuDevice, Any]:
+def _open(candidate: Any, wanted: Collection[str]) -> WgpuDevice:
     info, limits, is_software = candidate.info, candidate.limits, candidate.info["adapter_type"] == "CPU"
     offered = {"subgroup" if name == "subgroups" else name for name in candidate.features}
     features = frozenset(name for name in wanted if offered.issuperset(FEATURES[name]))
@@ -105,12 +105,12 @@ def _open(candidate: Any, wanted: Collection[str]) -> tuple[WgpuDevice, Any]:
     adapter = Adapter(
         vendor, info["backend_type"].lower(), 0, info["device"], features, is_software, capabilities
     )
-    return WgpuDevice(native, adapter, target), native
+    return WgpuDevice(native, adapter, target)
 
 
-def _finishes_long_loops(device: WgpuDevice, native: Any) -> bool:
+def _finishes_long_loops(device: WgpuDevice) -> bool:
     """Older versions of lavapipe leave a loop after 65,535 turns, and say nothing."""
-    found = device.allocate(8)
+    found, native = device.allocate(8), device.native
     pipeline, layout = device.pipeline("a probe", _LONG_LOOP, {0: "storage"})
     encoder = native.create_command_encoder()
     commands = encoder.begin_compute_pass()

@@ -80,6 +80,7 @@ class Fold:
         """Gives each thread its line's total. Lanes are combined in order."""
         code, lanes = self.tiles.code, self.lanes
         if code.target.subgroups:
+            # In a workgroup of one axis, a subgroup is a run of neighbouring threads.
             gap = code.var("1u")
             with code.block(f"for (; {gap} < min({lanes}u, subgroup_size); {gap} *= 2u)", uniform=True):
                 self.add(totals, [_from_lane(total.get(), gap) for total in totals])
