@@ -38,7 +38,11 @@ def _register_block(product: Product, lanes: int) -> tuple[int, int]:
     while 2 * vectors * product.rows <= 8 and vectors * lanes < product.columns:
         vectors *= 2
     vectors = min(vectors, -(-product.columns // lanes))
-    return min(product.rows, max(rows, min(8, accumulators // vectors))), vectors * lanes
+    rows = max(rows, min(8, accumulators // vectors))
+    # A last block of one or two rows has too few sums to hide their latency, so few rows are shared evenly.
+    if product.rows <= 2 * rows:
+        rows = -(-product.rows // -(-product.rows // rows))
+    return rows, vectors * lanes
 
 
 def _outer_products(product: Product, lanes: int) -> None:
@@ -164,7 +168,7 @@ def _dot_products(product: Product, lanes: int) -> None:
                 for right, slot in zip(rights, slots, strict=True):
                     slot.set(left.fma(right, slot.get()))
 
-        tiles.loops.nest([Span(product.depth, lanes, depth)], step)
+        tiles.loops.nest([Span(product.depth, lanes, depth)], step, unroll=2)
         totals = product.start(rows, starts[0], sizes[0])
         joined, count = _lane_sums([slot.get() for slots in partials for slot in slots]), len(columns)
         sums = [joined.pick(range(place * count, (place + 1) * count)) for place in range(len(rows))]
