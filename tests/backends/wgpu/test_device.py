@@ -9,7 +9,7 @@ from backends.guarded import launch_on
 import tegula
 import tegula.tile as ct
 from tegula.backends.device import DeviceError
-from tegula.backends.wgpu import open_device, reports
+from tegula.backends.wgpu import device, open_device, reports
 
 
 def test_a_software_adapter_is_opened_only_on_request(wgpu):
@@ -54,6 +54,17 @@ def test_any_range_of_bytes_can_be_written_and_read(wgpu, rng):
         wgpu.write(storage, start, expected[start:stop])
         np.testing.assert_array_equal(wgpu.read(storage, low, high), expected[low:high])
     np.testing.assert_array_equal(wgpu.read(storage, 0, 23), expected)
+
+
+def test_a_large_transfer_goes_in_parts_and_waits_before_it_fills_the_memory(limited, monkeypatch, rng):
+    monkeypatch.setattr(device, "_TRANSFER_BYTES", 64)
+    monkeypatch.setattr(device, "_UNSETTLED_BYTES", 256)
+    wgpu, data, waits = limited(), rng.integers(0, 256, 1001, np.uint8), []
+    storage, wait = wgpu.allocate(data.size), wgpu.synchronize
+    monkeypatch.setattr(wgpu, "synchronize", lambda: waits.append(wait()))
+    wgpu.write(storage, 0, data)
+    assert len(waits) == 4
+    np.testing.assert_array_equal(wgpu.read(storage, 3, 1001), data[3:])
 
 
 def test_too_large_a_buffer_is_refused_with_the_numbers(wgpu):

@@ -16,7 +16,7 @@ def open_device(*, allow_software: bool, features: Collection[str] | None = None
     try:
         from tegula.backends.wgpu import adapters
     except ImportError as error:
-        raise DeviceError(f"the wgpu back end needs `pip install 'tegula[wgpu]'`: {error}") from error
+        raise DeviceError(f"the wgpu back end needs Tegula's `wgpu` extra: {error}") from error
     if features is None and (listed := os.environ.get("TEGULA_WGPU_FEATURES", "").replace(",", " ").split()):
         features = [name for name in listed if name != "none"]
     return adapters.open_best(allow_software=allow_software, features=features)

@@ -23,6 +23,8 @@ from tegula.compiler.semantics import Array
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 # Uploads and downloads pass through a buffer of their own size.
 _TRANSFER_BYTES = 1 << 26
+# A buffer is freed only once the work that uses it is done, so a host far ahead would fill the memory.
+_UNSETTLED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class WgpuDevice:
         self._lock, self._process = threading.RLock(), os.getpid()
         self.report = self._buffer(4 * (reports.HEADER_WORDS + reports.SLOT_WORDS))
         self._scratch: Any = None
+        self._unsettled = 0
 
     @contextlib.contextmanager
     def _trying(self, action: str) -> Iterator[None]:
@@ -58,11 +61,18 @@ class WgpuDevice:
             raise DeviceError(
                 f"{nbytes} bytes are more than the {most} that one buffer of {self.adapter.model} holds"
             )
+        self._make_room(nbytes)
         return Storage(self._buffer(nbytes), nbytes)
+
+    def _make_room(self, nbytes: int) -> None:
+        with self._trying("wait for memory"), self._lock:
+            if self._unsettled + nbytes > _UNSETTLED_BYTES:
+                self.synchronize()
+            self._unsettled += nbytes
 
     def write(self, storage: Storage, start: int, data: Array) -> None:
         stop = start + data.size
-        with self._lock, self._trying(f"take {data.size} bytes"):
+        with self._trying(f"take {data.size} bytes"), self._lock:
             # The queue moves whole words, so the bytes around the data go with it.
             before = self.read(storage, start - start % 4, start)
             after = (
@@ -73,9 +83,8 @@ class WgpuDevice:
             if before.size or after.size:
                 data, start = np.concatenate([before, data, after]), start - before.size
             for at in range(0, data.size, _TRANSFER_BYTES):
-                self.native.queue.write_buffer(storage.buffer, start + at, data[at : at + _TRANSFER_BYTES])
-                if data.size > _TRANSFER_BYTES:
-                    self.synchronize()
+                self._make_room((part := data[at : at + _TRANSFER_BYTES]).size)
+                self.native.queue.write_buffer(storage.buffer, start + at, part)
 
     def read(self, storage: Storage, start: int, stop: int) -> Array:
         if stop <= start:
@@ -85,12 +94,13 @@ class WgpuDevice:
 
     def _words(self, buffer: Any, start: int, stop: int) -> Array:
         words = np.empty(stop - start, np.uint32)
-        with self._lock, self._trying(f"give back {words.nbytes} bytes"):
+        with self._trying(f"give back {words.nbytes} bytes"), self._lock:
             for at in range(0, words.size, _TRANSFER_BYTES // 4):
                 part = words[at : at + _TRANSFER_BYTES // 4]
                 part[:] = np.frombuffer(
                     self.native.queue.read_buffer(buffer, 4 * (start + at), part.nbytes), np.uint32
                 )
+            self._unsettled = 0
         return words
 
     def compile(self, kernel: ir.Kernel) -> WgpuProgram:
@@ -98,7 +108,7 @@ class WgpuDevice:
 
     def run(self, launches: Sequence[Launch]) -> None:
         """There is one log and one report, so a launch that prints, or may fail twice, ends a submit."""
-        with self._lock, self._trying("run a launch"):
+        with self._trying("run a launch"), self._lock:
             batch: list[Launch] = []
             checked: dict[int, Launch] = {}
             for launch in filter(lambda launch: launch.groups, launches):
