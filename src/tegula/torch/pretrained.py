@@ -35,6 +35,8 @@ def from_pretrained(
     """
     if quantize is not None:
         quantizing.check(quantize)
+    # transformers then lists what is wrong, for `_check_whole`.
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     path = locate(name_or_path)
     folder = path if path.is_dir() else path.parent
     is_gguf = path.is_file() and path.suffix != ".safetensors"
@@ -43,9 +45,7 @@ def from_pretrained(
     is_ours = isinstance(settings, dict) and settings.get("quant_method") == quantizer.METHOD
     if not is_gguf and (settings is None or is_ours):
         config = _config(folder)
-        model, problems = _class_for(config, model_class).from_pretrained(
-            folder, output_loading_info=True, **options
-        )
+        model, problems = _class_for(config, model_class).from_pretrained(folder, **options)
     else:
         checkpoint = quant.load(path)
         config = gguf_models.read_config(checkpoint) if is_gguf else _config(folder, *_QUANTIZATION_KEYS)
@@ -97,9 +97,8 @@ def _from_checkpoint(checkpoint: Checkpoint, config: Any, model_class: Any, opti
         state = _read_state(checkpoint, skeleton)
     # The skeleton has settled on implementations, which the options may ask to differ.
     config._attn_implementation = config._experts_implementation = None
-    fields = {name: options.pop(name) for name in list(options) if name != "dtype" and name in vars(config)}
+    fields = {name: options.pop(name) for name in list(options) if name != "dtype" and hasattr(config, name)}
     config.update(fields)
-    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, problems = model_class.from_pretrained(None, config=config, state_dict=state, **options)
     for parameter in filter(is_packed, model.parameters()):
         parameter.requires_grad_(False)

@@ -1,0 +1,130 @@
+"""transformers models after `tegula.torch.accelerate`, beside the same models without it."""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tegula.bench import harness
+from tegula.bench.harness import Result
+
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MAMBA_130M = {"hidden_size": 768, "num_hidden_layers": 24, "state_size": 16, "vocab_size": 50280}
+_PROMPT, _SHORT_PROMPT, _STEPS = 512, 64, 16
+_ROUNDS = 3
+_NO_SLOWER = 1
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.03}
+
+Work = Callable[[Any], Any]
+
+
+def _ids(count: int, batch: int = 1) -> Any:
+    torch = harness.peer("torch")
+    return torch.randint(1000, (batch, count), generator=torch.Generator().manual_seed(0))
+
+
+def _prompt(count: int) -> Work:
+    ids = _ids(count)
+    return lambda model: model(ids).logits
+
+
+def _decode(model: Any) -> Any:
+    cache = None
+    for token in _ids(_STEPS).split(1, 1):
+        result = model(token, **{} if cache is None else {"past_key_values": cache}, use_cache=True)
+        cache = result.past_key_values
+    return result.logits
+
+
+def _noise(model: Any, *shape: int) -> Any:
+    torch = harness.peer("torch")
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+
+
+def _transcribe(model: Any) -> Any:
+    return model(_noise(model, 1, 80, 3000), decoder_input_ids=_ids(4)).logits
+
+
+_LISTED: dict[str, tuple[str, dict[str, Work]]] = {
+    _SMOL: (
+        "AutoModelForCausalLM",
+        {f"{_SHORT_PROMPT} tokens": lambda x: x(_ids(_SHORT_PROMPT)).logits, "decoding": _decode},
+    ),
+    "openai-community/gpt2": (
+        "AutoModelForCausalLM",
+        {"16 tokens": lambda x: x(_ids(16)).logits, "decoding": _decode},
+    ),
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", {"8 sentences": lambda x: x(_ids(32, 8))[0]}),
+    "openai/whisper-tiny": ("AutoModelForSpeechSeq2Seq", {"30 seconds": _transcribe}),
+    "microsoft/resnet-50": (
+        "AutoModelForImageClassification",
+        {"an image": lambda x: x(_noise(x, 1, 3, 224, 224)).logits},
+    ),
+}
+
+
+def _compare(label: str, work: Work, ours: Any, stock: Any, target: float | None) -> Result:
+    outputs = {}
+
+    def run(model: Any) -> None:
+        with harness.peer("torch").inference_mode():
+            outputs[model] = work(model)
+
+    peers = {"transformers": functools.partial(run, stock)}
+    result = harness.compare(label, functools.partial(run, ours), peers, target, rounds=_ROUNDS)
+    harness.check(label, outputs[ours], outputs[stock], _TOLERANCES[str(stock.dtype).removeprefix("torch.")])
+    return result
+
+
+def _accelerated(stock: Any, quantize: str | None = None) -> Any:
+    return harness.peer("tegula.torch").accelerate(copy.deepcopy(stock), quantize)
+
+
+def bfloat16_prompt() -> Result:
+    torch, library = harness.peer("torch"), harness.peer("transformers")
+    stock = library.AutoModelForCausalLM.from_pretrained(_SMOL, dtype=torch.bfloat16)
+    target = 5 if torch.bfloat16 in harness.peer("tegula.torch.gains").EMULATED else _NO_SLOWER
+    return _compare(
+        f"SmolLM2-135M bfloat16, {_PROMPT} tokens", _prompt(_PROMPT), _accelerated(stock), stock, target
+    )
+
+
+def mamba_prompt() -> Result:
+    library = harness.peer("transformers")
+    stock = library.MambaForCausalLM(library.MambaConfig(**_MAMBA_130M)).eval()
+    return _compare(
+        f"Mamba-130m's shape, {_PROMPT} tokens", _prompt(_PROMPT), _accelerated(stock), stock, 2.5
+    )
+
+
+def nf4_decoding() -> Result:
+
+    library = harness.peer("transformers")
+    harness.peer("bitsandbytes"), harness.peer("accelerate")
+    settings = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    stock = library.AutoModelForCausalLM.from_pretrained(
+        _SMOL, device_map="cpu", quantization_config=settings
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        stock.save_pretrained(folder)
+        ours = harness.peer("tegula.torch").from_pretrained(folder)
+    return _compare("SmolLM2-135M NF4, decoding a token", _decode, ours, stock, 4).per(_STEPS)
+
+
+def listed(name: str, dtype: str) -> Iterator[Result]:
+    loader, works = _LISTED[name]
+    stock = getattr(harness.peer("transformers"), loader).from_pretrained(name, dtype=dtype)
+    ours = _accelerated(stock)
+    for label, work in works.items():
+        yield _compare(f"{name.partition('/')[2]} {dtype}, {label}", work, ours, stock, _NO_SLOWER)
+
+
+def run() -> Iterator[Result]:
+    harness.peer("transformers").logging.disable_progress_bar()
+    yield bfloat16_prompt()
+    yield mamba_prompt()
+    for name in _LISTED:
+        for dtype in _TOLERANCES:
+            yield from listed(name, dtype)
+    yield nf4_decoding()
