@@ -32,8 +32,8 @@ def _prompt(count: int) -> Work:
 def _decode(model: Any) -> Any:
     cache = None
     for token in _ids(_STEPS).split(1, 1):
-        result = model(token, **{} if cache is None else {"past_key_values": cache}, use_cache=True)
-        cache = result.past_key_values
+        result = model(token, **{} if cache is None else {"cache": cache}, use_cache=True)
+        cache = result.cache
     return result.logits
 
 
