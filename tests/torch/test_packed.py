@@ -1,5 +1,7 @@
 import copy
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -146,6 +148,20 @@ def test_a_packed_model_is_saved_packed_and_comes_back_bit_for_bit(family, tmp_p
     for again in (from_pretrained(tmp_path / "packed"), loader.from_pretrained(tmp_path / "packed")):
         assert packed_names(again) == packed_names(model) != set()
         assert torch.equal(again(tokens(2, 9)).logits, model(tokens(2, 9)).logits)
+
+
+@pytest.mark.full
+def test_a_new_process_reads_a_packed_model_whichever_package_it_imports_first(llama, tmp_path):
+    llama.save_pretrained(tmp_path)
+    torch.save(llama, tmp_path / "whole.pt")
+    loads = [
+        "import tegula.torch, transformers; model = transformers.AutoModel.from_pretrained('.')",
+        "model = torch.load('whole.pt', weights_only=False)",
+    ]
+    for load in loads:
+        code = f"import torch; {load}; model(torch.tensor([[5]])); print(model.get_input_embeddings().weight)"
+        result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+        assert "PackedTensor(q8_0" in result.stdout, result.stderr
 
 
 def test_quantizing_says_what_does_not_fit_and_changes_nothing_if_it_fails():

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tegula.dispatch import placement, profiling, running, selection, tuning
@@ -25,6 +26,7 @@ log = logging.getLogger("tegula.dispatch")
 
 # Warnings are given two frames below `Op.__call__`, and point at its caller.
 _CALLER = 4
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
@@ -33,10 +35,10 @@ def _viewed(value: Any) -> Any:
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor):
         return value
+    if value.dtype is torch.bfloat16:
+        return value.view(torch.uint16).numpy().view(_BFLOAT16)
     if value.requires_grad:
         value = value.detach()
-    if value.dtype is torch.bfloat16:
-        return value.view(torch.uint16).numpy().view("bfloat16")
     return value.numpy() if value.itemsize > 1 else as_numpy(value, "an argument")
 
 

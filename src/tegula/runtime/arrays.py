@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
 import sys
@@ -128,7 +129,14 @@ def as_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    bits, dtype = _by_way_of_bits(array.dtype)
+    return torch.from_numpy(array.view(bits)).view(dtype)
+
+
+@functools.cache
+def _by_way_of_bits(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    """NumPy takes microseconds to name a dtype, or to parse a name."""
+    return np.dtype(f"u{dtype.itemsize}"), getattr(sys.modules["torch"], dtype.name)
 
 
 class _DLTensor(ctypes.Structure):

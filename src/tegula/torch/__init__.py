@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("tegula.torch needs PyTorch; install 'tegula[torch]'", name="torch")
 
-from tegula.torch import packed_rules  # noqa: F401
+from tegula.torch import interfaces, packed_rules  # noqa: F401
 from tegula.torch.acceleration import accelerate, report, restore
 from tegula.torch.findings import Entry, Report
 from tegula.torch.packed import PackedTensor
@@ -33,6 +33,8 @@ __all__ = [
 
 # These need transformers, which the rest does not.
 _HOMES = {"TegulaConfig": "quantizer", "from_pretrained": "pretrained"}
+
+interfaces.watch()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,26 +1,19 @@
 """Walks a model, asks what each layer means, and swaps in our kernels or says why not."""
 
-import importlib
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from tegula.errors import ArgumentTypeError
-from tegula.torch import layers, norms, quantizing, scans, swapping
+from tegula.torch import interfaces, layers, norms, quantizing, scans, swapping
 from tegula.torch.findings import Entry, Finding, Report
 from tegula.torch.packed import is_packed
 
 M = TypeVar("M", bound=nn.Module)
 
 Recognizer = Callable[[nn.Module], Finding | None]
-
-
-def _interfaces() -> dict[str, Any]:
-    """Our parts that need transformers, which a model of its own has imported by now."""
-    names = ("attention", "experts") if "transformers.modeling_utils" in sys.modules else ()
-    return {name: importlib.import_module(f"tegula.torch.{name}") for name in names}
 
 
 def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Finding]]:
@@ -31,8 +24,8 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Finding]]:
         layers.recognize_embedding,
         layers.recognize_convolution,
     ]
-    if interfaces := _interfaces():
-        recognizers += [interfaces["attention"].Recognizer(model), interfaces["experts"].recognize]
+    if parts := interfaces.loaded():
+        recognizers += [parts["attention"].Recognizer(model), parts["experts"].recognize]
     recognizers += [scans.recognize, norms.recognize]
     for name, module in model.named_modules():
         finding = next(filter(None, (recognize(module) for recognize in recognizers)), None)
@@ -58,21 +51,24 @@ def accelerate(model: M, quantize: str | None = None) -> M:
 
 def restore(model: M) -> M:
     """Undoes `accelerate`, in place. Packed weights stay packed."""
+    parts = interfaces.loaded()
     for module in model.modules():
-        for interface in _interfaces().values():
-            interface.undo(module)
+        if parts:
+            parts["attention"].undo(module)
+            parts["experts"].undo(module)
         swapping.unswap(module)
     return model
 
 
 def report(model: nn.Module) -> Report:
-    """Which kernels the layers run now, in the model's present dtype and under the present policy."""
-    return Report(tuple(_entry(*each) for each in _survey(model)))
+    """Which kernels the layers run for inference, in the present dtype and under the present policy."""
+    with torch.no_grad():
+        return Report(tuple(_entry(*each) for each in _survey(model)))
 
 
 def _entry(name: str, module: nn.Module, finding: Finding) -> Entry:
     parameters = [x for x in module._parameters.values() if x is not None]
-    interface, reason = _interfaces().get(finding.kind), finding.reason
+    interface, reason = interfaces.loaded().get(finding.kind), finding.reason
     is_applied = interface.is_applied(module) if interface and not reason else swapping.is_swapped(module)
     if not reason and not (is_applied or finding.kind == "embedding"):
         reason = "it has not been accelerated"

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -41,7 +41,7 @@ _TYPICAL_WIDTH = (8, 64)
 
 
 def _gains(q: Tensor, k: Tensor, is_fused: bool) -> bool:
-    if is_compiling():
+    if is_dynamo_compiling():
         return q.dtype in gains.EMULATED or gains.is_demanded()
     batch, heads, queries, size = q.shape
     return (

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch._C._functorch import peek_interpreter_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tegula.dispatch import Op
 from tegula.errors import ArgumentError, ArgumentTypeError
@@ -30,7 +30,7 @@ def is_observed() -> bool:
 def attempt(op: Op, *arguments: Any, **named: Any) -> Any:
     """The op's result, or None to leave the call to torch, which then also reports any mistake in it."""
     values = (*arguments, *named.values())
-    if is_compiling():
+    if is_dynamo_compiling():
         return _traced(op, values, arguments, named)
     if is_observed():
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._C import _get_deterministic_algorithms
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tegula import dispatch
 from tegula.dispatch import policies
@@ -28,7 +28,7 @@ _current_scope = policies.scope.get
 
 def is_demanded() -> bool:
     """Whether the caller asks for something that only our kernels promise, whatever it costs."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return bool(torch.are_deterministic_algorithms_enabled())
     if _get_deterministic_algorithms():
         return True
@@ -39,31 +39,37 @@ def is_demanded() -> bool:
     return bool(scope.overrides or asked.get("deterministic") or asked.get("accumulate") == "float64")
 
 
+def _beats_float32(dtype: Any) -> bool:
+    """The margin is too thin to pay for recording a graph."""
+    return dtype is torch.float32 and _BEATS_BLAS and not torch.is_grad_enabled()
+
+
 def linear(dtype: Any, inputs: int, weight: Any, is_transposed: bool) -> bool:
     """`inputs` counts the elements of x, and `weight` is `[N, K]` unless it is transposed."""
     size = weight.numel()
+    if dtype not in EMULATED:
+        is_large = size >= 1 << 18 and not is_transposed
+        return is_large and inputs <= 128 * weight.shape[-1] and _beats_float32(dtype)
     if size < 1 << 10:
         return False
     rows = inputs // weight.shape[not is_transposed]
-    if dtype in EMULATED:
-        return bool(rows * size >= (1 << 14 if is_transposed else 1 << 18))
-    if dtype is not torch.float32 or is_transposed or not _BEATS_BLAS:
-        return False
-    return bool(size >= 1 << 18 and rows <= 128)
+    # With a single row, torch too mostly waits for memory.
+    return bool(rows * size >= 1 << 15 if is_transposed else (2 * rows - 1) * size >= 1 << 21)
 
 
 def convolution(dtype: Any, inputs: int, weight: Any) -> bool:
-    return dtype in EMULATED and inputs * weight.numel() >= weight.shape[1] << 17
+    """Strides and groups are left out of the count."""
+    work = inputs * weight.numel() // max(1, weight.shape[1])
+    return bool(work >= 1 << 18 and dtype in EMULATED)
 
 
 def attention(dtype: Any, queries: int, keys: int, width: int, is_fused: bool) -> bool:
     """`width` is the batch times the heads times their size. `is_fused` is about torch's side."""
     work = queries * keys * width
     if dtype in EMULATED:
-        return work >= (1 << 16 if queries == 1 else 1 << 21 if is_fused else 1 << 17)
-    if dtype is not torch.float32 or queries < 64:
-        return False
-    return work >= 1 << 23 and (_BEATS_BLAS or not is_fused)
+        return work >= (1 << 21 if is_fused and queries > 1 else 1 << 17)
+    is_ahead = _beats_float32(dtype) if is_fused else dtype is torch.float32
+    return work >= 1 << 23 and queries >= 64 and is_ahead
 
 
 def experts(dtype: Any, tokens: int) -> bool:

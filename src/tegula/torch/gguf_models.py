@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from transformers import modeling_gguf_pytorch_utils as theirs
+from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 from tegula.errors import CheckpointError, TegulaWarning
 from tegula.quant import Checkpoint, PackedWeight
@@ -87,6 +88,12 @@ def _rope(checkpoint: Checkpoint, own: dict[str, Any]) -> dict[str, Any]:
     return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
 
 
+def stays_packed(checkpoint: Checkpoint) -> bool:
+    """transformers converts the other families' tensors in ways that only its own loader knows."""
+    architecture = checkpoint.metadata["general.architecture"]
+    return architecture != "gpt-oss" and not is_gguf_arch_supported(architecture)
+
+
 def read_state(checkpoint: Checkpoint, skeleton: Any) -> dict[str, torch.Tensor]:
     """`skeleton` is the model without its weights."""
     config, architecture = skeleton.config, checkpoint.metadata["general.architecture"]
@@ -97,7 +104,7 @@ def read_state(checkpoint: Checkpoint, skeleton: Any) -> dict[str, torch.Tensor]
     for name in checkpoint:
         if match := _ROUTER.fullmatch(name):
             names.setdefault(name, f"model.layers.{match[1]}.mlp.gate.weight")
-        if architecture != "gpt-oss" and (match := _EXPERTS.fullmatch(name)):
+        if match := _EXPERTS.fullmatch(name):
             prefix = f"model.layers.{match[1]}.mlp.experts"
             if match[2] == "down":
                 state[f"{prefix}.down_proj"] = as_tensor(checkpoint[name])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
 from tegula.torch import gains, swapping
@@ -37,7 +37,7 @@ def transposed_linear_class() -> Any:
 def _linear_gains(inputs: int, weight: Tensor, is_transposed: bool) -> bool:
     if type(weight) is PackedTensor:
         return weight.dtype in KERNEL_DTYPES
-    if is_compiling():  # A choice by the number of rows would compile the graph again for each.
+    if is_dynamo_compiling():  # A choice by the number of rows would compile the graph again for each.
         return gains.linear(weight.dtype, weight.shape[not is_transposed] * 512, weight, is_transposed)
     return gains.linear(weight.dtype, inputs, weight, is_transposed)
 
@@ -54,7 +54,9 @@ def _linear(is_transposed: bool, module: nn.Module, x: Any) -> Any:
         return None
     if type(x) is SHARDED:
         takes = (
-            type(weight) is SHARDED and x.is_cpu and not (is_transposed or is_compiling() or is_observed())
+            type(weight) is SHARDED
+            and x.is_cpu
+            and not (is_transposed or is_dynamo_compiling() or is_observed())
         )
         return torch.ops.tegula.linear(x, weight, bias) if takes else None
     return attempt(ops.linear, x, weight.t() if is_transposed else weight, bias)

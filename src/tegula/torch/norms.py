@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
 from tegula.torch import swapping, symbols
@@ -66,7 +66,7 @@ def _current(module: nn.Module, dtype: torch.dtype) -> Norm | None:
 
 def _norm(module: nn.Module, x: Any) -> Any:
     # A compiler fuses a norm with its neighbours, which it cannot do with ours.
-    if type(x) not in PLAIN or is_compiling() or not (norm := _current(module, x.dtype)):
+    if type(x) not in PLAIN or is_dynamo_compiling() or not (norm := _current(module, x.dtype)):
         return None
     weight = module._parameters[norm.weight] if norm.weight else None
     # torch's result has the layout of its input, and callers rely on that.

@@ -2,22 +2,26 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import torch
 import transformers
 
 from tegula import quant
-from tegula.errors import ArgumentTypeError, CheckpointError
+from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError, TegulaWarning
 from tegula.quant import Checkpoint
 from tegula.quant.files import read_json
-from tegula.quant.locate import locate
+from tegula.quant.locate import HUB_FILES, locate
 from tegula.torch import gguf_models, layers, quantizer, quantizing
 from tegula.torch.acceleration import accelerate
 from tegula.torch.packed import as_tensor, is_packed
 
 _MLX_EXPERTS = re.compile(r"(.*)\.switch_mlp\.(gate|up|down)_proj\.weight")
+_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)[/:](\w[\w./-]*\.gguf)")
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _QUANTIZATION_KEYS = ("quantization", "quantization_config")
 
 
@@ -33,29 +37,62 @@ def from_pretrained(
     `quantize` packs the weights that are not packed yet. `model_class`, such as `AutoModel`, is by default
     the class that the config names. Other options, such as `dtype`, go to transformers.
     """
+    if "subfolder" in options or "quantization_config" in options:
+        raise ArgumentError("give a subfolder as part of the path, and a format as `quantize=`")
     if quantize is not None:
         quantizing.check(quantize)
     # transformers then lists what is wrong, for `_check_whole`.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    path = locate(name_or_path)
+    name, source = os.fspath(name_or_path), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    path = _find(
+        os.path.join(name, options.pop("gguf_file")) if "gguf_file" in options else name_or_path, source
+    )
     folder = path if path.is_dir() else path.parent
-    is_gguf = path.is_file() and path.suffix != ".safetensors"
-    stored = read_json(folder / "config.json") if not is_gguf else {}
-    settings = next(filter(None, map(stored.get, _QUANTIZATION_KEYS)), None)
-    is_ours = isinstance(settings, dict) and settings.get("quant_method") == quantizer.METHOD
-    if not is_gguf and (settings is None or is_ours):
-        config = _config(folder)
-        model, problems = _class_for(config, model_class).from_pretrained(folder, **options)
+    is_gguf = path.is_file() and path.suffix not in (".safetensors", ".json")
+    settings = None if is_gguf else _quantization_of(folder)
+    if not is_gguf and (settings is None or settings.get("quant_method") == quantizer.METHOD):
+        loader = _class_for(_config(folder), model_class)
+        model, problems = loader.from_pretrained(
+            folder if os.path.exists(name) else name, **source, **options
+        )
     else:
         checkpoint = quant.load(path)
         config = gguf_models.read_config(checkpoint) if is_gguf else _config(folder, *_QUANTIZATION_KEYS)
         model, problems = _from_checkpoint(checkpoint, config, _class_for(config, model_class), options)
         if not is_gguf and model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        model.config.name_or_path = model.name_or_path = os.fspath(name_or_path)
+        model.config.name_or_path = model.name_or_path = name
     _check_whole(path, model, problems, has_new_head=model_class is not None)
     quantizing.announce(accelerate(model, quantize))
     return model
+
+
+def _find(name: str | os.PathLike[str], source: dict[str, Any]) -> Path:
+    """A local file or folder. Of a model on the hub that transformers will load, just the config."""
+    if not isinstance(name, str) or os.path.exists(os.path.expanduser(name)):
+        return locate(name)
+    try:
+        if match := _HUB_GGUF.fullmatch(name):
+            pattern = re.sub(r"-\d{5}(?=-of-\d{5})", "-*", match[2])
+            return Path(hub.snapshot_download(match[1], allow_patterns=[pattern], **source), match[2])
+        config = Path(hub.hf_hub_download(name, "config.json", **source))
+        if _quantization_of(config.parent) is None:
+            return config
+        return Path(hub.snapshot_download(name, allow_patterns=list(HUB_FILES), **source))
+    except Exception as error:  # The client's errors have no common base.
+        if source:
+            raise CheckpointError(
+                f"{name} does not exist here, and the hub did not give it: {error}"
+            ) from error
+    # It may be a repository of one GGUF file. If not, this says what is wrong.
+    return locate(name)
+
+
+def _quantization_of(folder: Path) -> dict[str, Any] | None:
+    settings = next(filter(None, map(read_json(folder / "config.json").get, _QUANTIZATION_KEYS)), None)
+    if not isinstance(settings, dict | None):
+        raise CheckpointError(f"{folder}: the quantization config must be an object, got {settings!r:.60}")
+    return settings
 
 
 def _config(folder: Path, *dropped: str) -> Any:
@@ -88,6 +125,14 @@ def _class_for(config: Any, asked: Any) -> Any:
 
 
 def _from_checkpoint(checkpoint: Checkpoint, config: Any, model_class: Any, options: Any) -> Any:
+    if checkpoint.metadata and not gguf_models.stays_packed(checkpoint):
+        path = checkpoint.path
+        message = f"{path} is expanded to floats, since its family's weights are not kept packed yet"
+        warnings.warn(message, TegulaWarning, stacklevel=3)
+        settings = transformers.GgufConfig(dequantize=True)
+        return model_class.from_pretrained(
+            path.parent, gguf_file=path.name, quantization_config=settings, **options
+        )
     with torch.device("meta"):
         skeleton = model_class(config)
     if checkpoint.metadata:

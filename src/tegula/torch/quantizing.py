@@ -1,6 +1,5 @@
 """Packs a model's weights, and unpacks them."""
 
-import importlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from tegula import quant
 from tegula.errors import ArgumentError, TegulaWarning
 from tegula.quant import PackedSpec
-from tegula.torch import layers
+from tegula.torch import interfaces, layers
 from tegula.torch.calls import PLAIN
 from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, become, is_packed
 
@@ -31,7 +30,7 @@ def _transformers_models(model: nn.Module) -> list[Any]:
 def _matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor, bool, str]]:
     """Each weight of a product, whether it is stored transposed, and any reason to leave it."""
     models = _transformers_models(model)
-    experts = importlib.import_module("tegula.torch.experts") if models else None
+    experts = interfaces.loaded().get("experts")
     routers: set[nn.Module] = set()
     sensitive = {name for each in models for name in getattr(each, "_keep_in_fp32_modules", None) or ()}
     for name, module in model.named_modules():
@@ -111,7 +110,7 @@ def replace(model: nn.Module, by_identity: dict[int, Tensor]) -> None:
 def announce(model: nn.Module) -> None:
     """Tells transformers whether there are packed weights, which it then saves through our quantizer."""
     for each in _transformers_models(model)[:1]:
-        importlib.import_module("tegula.torch.quantizer").announce(each)
+        interfaces.loaded()["quantizer"].announce(each)
 
 
 def dequantize(model: M) -> M:

@@ -21,7 +21,7 @@ MISSING = "<missing>"
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _FUNCTIONS = ("add", "sub", "mul", "div", "pow", "square", "sqrt", "rsqrt", "mean", "rms_norm", "layer_norm")
 _NAMES = {*_FUNCTIONS, *_CASTS, "to", "type", "type_as", "dtype", "torch", "nn", "functional", "F", "super"}
-_NAMES |= {"float16", "float32", "float64"}
+_NAMES |= {"float16", "float32", "float64", "weight", "bias"}
 
 
 class Unknown(Exception):
