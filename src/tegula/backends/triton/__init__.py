@@ -10,5 +10,5 @@ def open_device(*, allow_software: bool) -> Device:
     try:
         from tegula.backends.triton import device
     except ImportError as error:
-        raise DeviceError(f"the triton back end needs `pip install 'tegula[triton]'`: {error}") from error
+        raise DeviceError(f"triton cannot be imported ({error}); install Tegula's `triton` extra") from error
     return device.open_device(allow_software)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -146,7 +147,7 @@ class TritonDevice:
 class GpuDevice(TritonDevice):
     def __init__(self, index: int) -> None:
         # A tensor makes torch create the context that Triton's driver calls need.
-        place = torch.empty(1, device=torch.device("cuda", index)).device
+        place, self._index = torch.empty(1, device=torch.device("cuda", index)).device, index
         driver = triton.runtime.driver.active
         gpu, properties = driver.get_current_target(), torch.cuda.get_device_properties(index)
         shared = driver.utils.get_device_properties(index)["max_shared_mem"]
@@ -162,8 +163,8 @@ class GpuDevice(TritonDevice):
 
     def _current(self) -> contextlib.AbstractContextManager[Any]:
         """Triton loads and launches on whichever GPU is current."""
-        is_current = torch.cuda.current_device() == self.place.index
-        return contextlib.nullcontext() if is_current else torch.cuda.device(self.place)
+        is_current = torch.cuda.current_device() == self._index
+        return contextlib.nullcontext() if is_current else torch.cuda.device(self._index)
 
     def load(self, source: Source, hints: Sequence[bool]) -> Start:
         kernel = compiled.build(source, hints, self.target)
@@ -175,7 +176,7 @@ class GpuDevice(TritonDevice):
         return start
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.place)
+        torch.cuda.synchronize(self._index)
 
 
 def open_device(allow_software: bool) -> TritonDevice:
@@ -184,7 +185,12 @@ def open_device(allow_software: bool) -> TritonDevice:
         raise DeviceError(f"the triton back end needs Triton 3.6 or later, not {triton.__version__}")
     is_asked_for = triton.knobs.runtime.interpret
     if torch.cuda.is_available() and not is_asked_for:
-        return GpuDevice(torch.cuda.current_device())
+        try:
+            return GpuDevice(torch.cuda.current_device())
+        except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+            raise DeviceError(
+                f"Triton cannot start its driver, which needs a C compiler and Python's headers: {error}"
+            ) from error
     if not (allow_software or is_asked_for):
         raise DeviceError(
             f"torch {torch.__version__} finds no CUDA or ROCm GPU; "

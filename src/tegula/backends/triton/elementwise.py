@@ -134,5 +134,8 @@ def _divide(x: Tile, y: Tile) -> tuple[str, str]:
     if known is not None and known > 0 and known & (known - 1) == 0:
         places, low_bits = (constant(number, x.dtype) for number in (known.bit_length() - 1, known - 1))
         return f"{x} >> {_bare(places, x)}", f"{x} & {_bare(low_bits, x)}"
+    if known is not None and known > 0 and x.dtype.kind == "int":
+        quotient = f"divide_by_positive({x}, {y})"
+        return quotient, f"{x} - {quotient} * {_bare(y, x)}"
     family = "floor" if x.dtype.kind == "int" else "unsigned"
     return f"{family}_divide({x}, {y})", f"{family}_remainder({x}, {y})"

@@ -1,14 +1,14 @@
 """Runs generated source in Triton's interpreter, which is corrected where it departs from compiled code.
 
 It has no libdevice, multiplies bfloat16 as integers and truncates to it, and folds one element at a
-time. Older versions also round a fused multiply-add twice, and let NaN win a minimum.
+time. Older versions also round a fused multiply-add twice, let NaN win a minimum, and cannot loop
+up to a scalar under NumPy 2.4.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -44,18 +44,14 @@ def _math(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _rounded_once(name: str) -> Callable[..., Any]:
+    return lambda *xs: semantics.TRANSCENDENTALS[name](*(x.astype(np.float64) for x in xs)).astype(
+        xs[0].dtype
+    )
+
+
 _LIBDEVICE = types.SimpleNamespace(
-    **{
-        name: _math(
-            functools.partial(
-                lambda name, *xs: semantics.TRANSCENDENTALS[name](*(x.astype(np.float64) for x in xs)).astype(
-                    xs[0].dtype
-                ),
-                name,
-            )
-        )
-        for name in semantics.TRANSCENDENTALS
-    },
+    **{name: _math(_rounded_once(name)) for name in semantics.TRANSCENDENTALS},
     nearbyint=_math(np.rint),
     fmod=_math(np.fmod),
     copysign=_math(np.copysign),
@@ -120,6 +116,11 @@ def _scan(fold: Any, inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _patch_tensor(tensor: Any, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda x: x.handle.data.item())
+
+
 @contextlib.contextmanager
 def _corrected() -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -136,6 +137,7 @@ def _corrected() -> Iterator[None]:
         _lock,
         np.errstate(all="ignore"),
         mock.patch.multiple(builder, **corrections),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
         mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
     ):

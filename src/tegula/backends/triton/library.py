@@ -39,6 +39,12 @@ def floor_remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where((remainder != 0) & ((remainder ^ y) < 0), remainder + y, remainder)
 
 
+def divide_by_positive(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Triton's // never sees a negative x, for which it would wrongly take neighbours' quotients as equal."""
+    sign = x >> (x.dtype.primitive_bitwidth - 1)
+    return ((x ^ sign) // y) ^ sign
+
+
 def unsigned_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(y == 0, y, x // tl.maximum(y, tl.full((), 1, y.dtype)))
 

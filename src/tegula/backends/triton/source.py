@@ -142,10 +142,10 @@ def _elements(value: ir.Value) -> int:
 
 def _warps(kernel: ir.Kernel, dots: list[ir.Op]) -> int:
     """Enough threads to keep the tiles in registers, and no more than have an element to work on."""
-    if dots:
-        return 8 if max(_elements(op.result) for op in dots) >= 128 * 128 else 4
     largest = max((_elements(x) for op in kernel.body.walk() for x in op.results), default=1)
-    return 8 if largest > 16 * _WARP_ELEMENTS else min(4, max(1, largest // _WARP_ELEMENTS))
+    if dots:
+        return 8 if largest >= 128 * 128 else 4
+    return min(8, max(1, largest // _WARP_ELEMENTS))
 
 
 def _dot_bytes(dots: list[ir.Op]) -> int:

@@ -6,7 +6,7 @@ feeds another's right operand, as attention's scores do, is better computed as i
 
 from __future__ import annotations
 
-from tegula.compiler import ir, semantics
+from tegula.compiler import ir
 from tegula.compiler.ir import Block, Op, Value
 
 
@@ -15,8 +15,7 @@ def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
     ops = list(kernel.body.walk())
     fed: set[Value] = set()
     for op in ops:
-        is_passed_on = op.kind in semantics.ELEMENTWISE or op.kind in ("reshape", "cat")
-        if op.kind == "mma" or (is_passed_on and not fed.isdisjoint(op.operands)):
+        if op.kind == "mma" or (op.kind != "permute" and not fed.isdisjoint(op.operands)):
             fed.update(op.results)
     left, right = (sum(op.kind == "mma" and op.operands[side] in fed for op in ops) for side in (0, 1))
     if right <= left or not all(map(_can_reverse, ops)):

@@ -1,0 +1,61 @@
+import pytest
+
+from tegula.backends.device import Adapter, DeviceError
+from tegula.runtime import devices
+
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Borrowed tests choose their tiles for a CPU, and a real GPU has no room for some."""
+    try:
+        return (yield)
+    except DeviceError as error:
+        if hasattr(item.cls, "sample") and "bytes of shared memory" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_triton_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture
+def backend(need, monkeypatch):
+    """Launches go to Triton: to a GPU if there is one, else to its interpreter."""
+    need.device("triton")
+    monkeypatch.setenv("TEGULA_BACKEND", "triton")
+    return "triton"
+
+
+@pytest.fixture
+def compile_for(need, monkeypatch):
+    """After `compile_for("sm_90")` launches are compiled for that GPU, and not run.
+
+    It gives the list that gains Triton's compiled kernels.
+    """
+    torch, _ = need.module("torch"), need.module("triton")
+    from tegula.backends.triton import compiled, device
+
+    def choose(architecture):
+        target = compiled.Target(
+            architecture, SHARED_BYTES[architecture], 64 if "gfx" in architecture else 32
+        )
+        kernels = []
+
+        class Compiling(device.TritonDevice):
+            def load(self, source, hints):
+                kernels.append(compiled.build(source, hints, target))
+                return lambda blocks, arguments: None
+
+        adapter = Adapter(target.vendor, architecture, 0, "a compiler", frozenset({"float64"}), False)
+        queue = devices.Queue("triton", Compiling(torch.device("cpu"), adapter))
+        monkeypatch.setitem(devices.opened, "triton", queue)
+        monkeypatch.setenv("TEGULA_BACKEND", "triton")
+        return kernels
+
+    return choose
