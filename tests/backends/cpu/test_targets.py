@@ -65,6 +65,14 @@ def test_a_float_product_keeps_its_block_in_registers(cpu):
     assert not re.search(SPILL, loop)
 
 
+@pytest.mark.parametrize(("cpu", "columns"), [("haswell", 12), ("skylake-avx512", 48), ("neoverse-n1", 12)])
+def test_sums_of_an_odd_width_stay_in_vectors(cpu, columns):
+    kernel = matmul.specialize(ct.partition(square("f4"), (24, columns)), square("f4"), square("f4"), 96)
+    assert not re.search(
+        rf"{SPILL}|insertps|mov\s+v\d+\.s", multiplying(kernel.assembly(cpu=cpu), FLOATS[cpu][0])
+    )
+
+
 @pytest.mark.parametrize("cpu", NIBBLES)
 def test_an_integer_product_keeps_its_block_in_registers(cpu):
     instruction, count = NIBBLES[cpu]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tegula.backends.cpu import narrow_floats, transcendental
-from tegula.backends.cpu.emit import FLAG, I32, Function, Ty, Val
+from tegula.backends.cpu.emit import F32, F64, FLAG, I32, Function, Ty, Val
 from tegula.backends.cpu.memory import from_memory, memory_type, register_type, to_memory
 from tegula.backends.cpu.target import Target
 from tegula.compiler import dtypes, ir, semantics
@@ -62,11 +62,21 @@ def divide(kind: str, x: Val, y: Val, known: int | None) -> Val:
         is_signed = x.ty.kind == "i"
         is_special = y.eq(0) | y.eq(-1) if is_signed else y.eq(0)
         divisor = is_special.select(1, y)
-        quotient, remainder = is_special.select(x * y, x / divisor), x % divisor
+        truncated = x / divisor if known is not None else _quotient(x, divisor)
+        quotient, remainder = is_special.select(x * y, truncated), x - truncated * divisor
         if is_signed:
             rounded_up = remainder.ne(0) & ((remainder ^ y) < 0)
             quotient, remainder = quotient - rounded_up.to(x.ty), rounded_up.select(remainder + y, remainder)
     return {"mod": remainder, "floordiv": quotient}.get(kind) or quotient + remainder.ne(0).to(x.ty)
+
+
+def _quotient(x: Val, y: Val) -> Val:
+    """No CPU divides vectors of integers. Floats with more digits never round up to the next whole number."""
+    if x.ty.lanes == 1 or x.ty.bits == 64:
+        return x / y
+    if x.ty.bits == 32:
+        return (x.to(F64) / y.to(F64)).to(x.ty)
+    return (x.to(I32).to(F32) / y.to(I32).to(F32)).to(I32).to(x.ty)
 
 
 def _float_mod(x: Val, y: Val) -> Val:

@@ -188,19 +188,25 @@ class Slot:
     """A mutable variable. LLVM turns it into a register."""
 
     def __init__(self, code: Function, ty: Ty, initial: Val | None = None) -> None:
-        self.ty, self.pointer = ty, code.allocate(str(ty))
+        # Between basic blocks, LLVM holds a vector lane by lane if it is wider than a register and its
+        # length is no power of two. So such a one is kept in pieces.
+        step = ty.lanes if ty.lanes.bit_count() == 1 else code.module.vector_bits // max(ty.bits, 8)
+        pieces = (range(start, min(start + step, ty.lanes)) for start in range(0, ty.lanes, step))
+        self.ty, self._pieces = ty, [(lanes, code.allocate(str(ty.of(len(lanes))))) for lanes in pieces]
         if initial is not None:
             self.set(initial)
 
     def get(self) -> Val:
-        return self.pointer.load(self.ty)
+        return concatenate([pointer.load(self.ty.of(len(lanes))) for lanes, pointer in self._pieces])
 
     def set(self, value: Val) -> None:
-        self.pointer.store(value.spread(self.ty.lanes))
+        for lanes, pointer in self._pieces:
+            pointer.store(value.spread(self.ty.lanes).pick(lanes))
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, vector_bits: int = 128) -> None:
+        self.vector_bits = vector_bits
         self.functions: dict[str, Function] = {}
         self.globals: dict[str, str] = {}
 

@@ -39,7 +39,7 @@ class Lowered:
 
 
 def lower(kernel: ir.Kernel, target: Target) -> Lowered:
-    module, plan, demand = Module(), Plan(kernel), Demand(kernel)
+    module, plan, demand = Module(target.vector_bits), Plan(kernel), Demand(kernel)
 
     guard = Function(module, "guard", I64, [POINTER, POINTER])
     job, failure = guard.params

@@ -146,10 +146,10 @@ class Lookahead:
     def __init__(self, product: Product, window: Window, calls: int) -> None:
         code = product.code
         self._window, self._code = window, code
-        here, previous = window.pointer.to(I64), Slot(code, I64)
-        code.initialize(previous.pointer, 8)
-        self._step = here - previous.get()
-        previous.set(here)
+        here, previous = window.pointer.to(I64), code.allocate(str(I64))
+        code.initialize(previous, 8)
+        self._step = here - previous.load(I64)
+        previous.store(here)
         line = CACHE_LINE * 8 // window.element.bits
         self._blocks = [line if stride == 1 else 1 for stride in window.strides]
         self._counts = [-(-size // block) for size, block in zip(window.shape, self._blocks, strict=True)]
