@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import threading
@@ -21,6 +22,7 @@ from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
 from tegula.runtime import devices, graph, safety
 from tegula.runtime.arrays import as_numpy, as_torch, is_array, is_torch
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
+from tegula.runtime.routine import Routine
 
 log = logging.getLogger("tegula.dispatch")
 
@@ -78,6 +80,10 @@ class Plan:
         self._surprise = self._surprise_of(chosen, expect)
         self._is_plain = not (self._surprise or self._is_empty or definition.check_values)
         self._is_plain &= self._kernel.capturable
+        # A plugin's Python may do more than launch, and in-place ops always overlap their arguments.
+        is_built_in = getattr(self._kernel.function, "__module__", "").startswith("tegula.ops.")
+        is_repeatable = self._is_plain and is_built_in and platform.device == devices.HOST
+        self._routine = Routine() if is_repeatable and not self._mutated else None
         self._announce(chosen)
 
     def _surprise_of(self, chosen: Selection, expect: str | None) -> str | None:
@@ -154,15 +160,14 @@ class Plan:
         if self._mutated:
             values = (*arguments, *named.values())
             out = running.as_result(tuple([values[place] for place in self._mutated]))
-        if self._has_torch:
-            arguments = tuple([_viewed(x) for x in arguments])
-            if named:
-                named = {name: _viewed(x) for name, x in named.items()}
-        target = self._allocate() if out is None else self._target(out, (*arguments, *named.values()))
-        if self._is_plain and not profiling.active:
-            self._function(*arguments, out=target, **named)
-        else:
-            self._run_with_care(arguments, named, target)
+        target = self._allocate() if out is None else out
+        outputs = target if isinstance(target, tuple) else (target,)
+        if self._has_torch and out is not None:
+            # Autograd must learn that a tensor which it has saved is being overwritten.
+            sys.modules["torch"].autograd.graph.increment_version([x for x in outputs if is_torch(x)])
+        routine = None if profiling.active else self._routine
+        if routine is None or not routine.run((*arguments, *named.values(), *outputs)):
+            self._call_kernel(arguments, named, outputs, out is not None, routine)
         if out is not None:
             return self._returned(out) if self._mutated else out
         if not self._gives_torch:
@@ -171,15 +176,25 @@ class Plan:
             return tuple([None if x is None else as_torch(x) for x in target])
         return None if target is None else as_torch(target)
 
-    def _target(self, out: Any, values: tuple[Any, ...]) -> Any:
-        outputs = running.as_outputs(out)
+    def _call_kernel(
+        self, arguments: Any, named: Any, outputs: tuple[Any, ...], are_given: bool, routine: Routine | None
+    ) -> None:
         if self._has_torch:
-            # Autograd must learn that a tensor which it has saved is being overwritten.
-            sys.modules["torch"].autograd.graph.increment_version([x for x in outputs if is_torch(x)])
-            outputs = tuple([_viewed(x) for x in outputs])
-            out = running.as_result(outputs)
-        self._check_overlap(outputs, values)
-        return out
+            arguments = tuple([_viewed(x) for x in arguments])
+            named = named and {name: _viewed(x) for name, x in named.items()}
+            outputs = tuple([_viewed(x) for x in outputs]) if are_given else outputs
+        if are_given:
+            self._check_overlap(outputs, (*arguments, *named.values()))
+        target = running.as_result(outputs)
+        if not self._is_plain or profiling.active:
+            self._run_with_care(arguments, named, target)
+        elif routine is not None and routine.is_due():
+            values = (*arguments, *named.values(), *outputs)
+            packed = [field for x in values for field in getattr(x, "fields", ()) if field is not None]
+            call = functools.partial(self._function, *arguments, out=target, **named)
+            routine.record(call, values, len(outputs), packed)
+        else:
+            self._function(*arguments, out=target, **named)
 
     def _returned(self, mutated: Any) -> Any:
         by_role = dict(zip(self._definition.mutates, running.as_outputs(mutated), strict=True))
@@ -188,7 +203,7 @@ class Plan:
     def _run_with_care(self, arguments: tuple[Any, ...], named: dict[str, Any], target: Any) -> None:
         call, kernel = self._call, self._kernel
         if self._surprise:
-            warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER)
+            warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER + 1)
         if self._check_values:
             self._check_values(*arguments, **named)
         if self._is_empty:

@@ -15,7 +15,7 @@ from tegula.backends import interpreter
 from tegula.compiler import ir
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.passes.checks import CheckReport
-from tegula.runtime import compilation, device_launches, devices, graph, native, safety
+from tegula.runtime import compilation, device_launches, devices, graph, native, routine, safety
 from tegula.runtime.arrays import Partitioned, Spec, is_array
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
@@ -105,6 +105,7 @@ class Launcher(abc.ABC):
             if keys:
                 self._probes.clear()
                 self._shortcuts.clear()
+                routine.forget_all()
         return len(keys)
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:

@@ -12,6 +12,8 @@ from tegula.ops.products.integers import INT8_ERROR
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 32
+# On random tokens, even a sound quantized model strays far from the original.
+_TEXT = "The sky looks blue because the air scatters short waves of sunlight more than it does long ones."
 _LEAST_CORRELATION = 0.8
 
 
@@ -38,7 +40,8 @@ def run() -> Iterator[Result]:
             rounds=3,
         )
         # Four-bit weights move the logits, so this catches only a broken run.
-        logits = ours.logits(ids).ravel(), theirs(torch.tensor([ids])).logits.numpy().ravel()
+        text = library.AutoTokenizer.from_pretrained(_MODEL).encode(_TEXT)
+        logits = ours.logits(text).ravel(), theirs(torch.tensor([text])).logits.numpy().ravel()
     if not np.corrcoef(*logits)[0, 1] > _LEAST_CORRELATION:
         raise TegulaError("the quantized model's logits do not resemble the original's")
     yield result.per(_TOKENS)

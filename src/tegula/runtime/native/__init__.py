@@ -13,10 +13,10 @@ from tegula.backends.cpu import jit
 from tegula.backends.cpu.target import host
 from tegula.runtime import compilation, disk
 from tegula.runtime.arrays import Partitioned
-from tegula.runtime.native import arguments, description, entry, pool, state, translate
+from tegula.runtime.native import arguments, description, entry, pool, rerun, state, translate
 
 _METH_FASTCALL = 0x80
-_EXPORTS = ("launch", "replay", "describe", "prepare", "poll", "print_tiles", "shared_state")
+_EXPORTS = ("launch", "replay", "run_again", "describe", "prepare", "poll", "print_tiles", "shared_state")
 _TORCH_NAME = "torch"
 _SOURCE_DIGEST = compilation.source_digest("runtime")
 
@@ -43,13 +43,14 @@ class Runtime:
         self.state[: len(objects)] = [id(each) for each in objects]
         self.launch = _builtin(b"launch", library.address("launch"))
         self.replay = _builtin(b"replay", library.address("replay"))
+        self.rerun = _builtin(b"run_again", library.address("run_again"))
         self.describe: Callable[[tuple[Any, ...]], bytes | None] = _builtin(
             b"describe", library.address("describe")
         )
 
 
 def _build() -> disk.Entry:
-    text = translate.translate([pool, arguments, description, entry], state.WORDS)
+    text = translate.translate([pool, arguments, description, rerun, entry], state.WORDS)
     return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
 
 

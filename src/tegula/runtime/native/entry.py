@@ -1,6 +1,6 @@
 """The functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, description, pool, state
+from tegula.runtime.native import arguments, description, pool, rerun, state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
@@ -97,10 +97,8 @@ def describe(module: Word, values: Word, count: Word) -> Word:
     return key_of(reading)
 
 
-def replay(module: Word, values: Word, count: Word) -> Word:
-    """Takes bytes that hold, for each launch, an entry, the length of a job, and that job."""
-    entry = c.PyBytes_AsString(values[0])
-    end = entry + c.PyBytes_Size(values[0])
+def run_launches(entry: Word, size: Word) -> Word:
+    end = entry + size
     context = pool.take_context()
     if not context:
         return c.PyErr_NoMemory()
@@ -114,3 +112,23 @@ def replay(module: Word, values: Word, count: Word) -> Word:
         entry = machine.address(job[entry[pool.ENTRY_WORDS]])
     pool.take_gil(context)
     return conclude(outcome, context, c.PyLong_FromLongLong(number))
+
+
+def replay(module: Word, values: Word, count: Word) -> Word:
+    """Takes bytes that hold, for each launch, an entry, the length of a job, and that job."""
+    return run_launches(c.PyBytes_AsString(values[0]), c.PyBytes_Size(values[0]))
+
+
+def run_again(module: Word, values: Word, count: Word) -> Word:
+    """Takes a routine's program and its values. It gives what `replay` does, or False if it cannot run."""
+    program = values[0][arguments.ARRAY_DATA]
+    if program[rerun.IS_BUSY] or must_ask_python():
+        return owned(shared[state.FALSE])
+    # The GIL makes this a lock, which guards the addresses and the temporaries.
+    program[rerun.IS_BUSY] = 1
+    if rerun.relocate(program, values[1]):
+        outcome = run_launches(rerun.launches_of(program), 8 * program[rerun.LAUNCH_WORDS])
+    else:
+        outcome = owned(shared[state.FALSE])
+    program[rerun.IS_BUSY] = 0
+    return outcome
