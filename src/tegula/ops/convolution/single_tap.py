@@ -67,7 +67,7 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
     (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
     operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
     if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
-        *tile, depth = (gpu.SIDE, gpu.SIDE, gpu.SPAN) if gpu.runs(out) else (132, 208, 128)
+        *tile, depth = (gpu.SIDE, gpu.SIDE, gpu.SPAN) if gpu.runs(out) else (264, 208, 128)
         tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, *tile))
         _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands, depth)
         return
