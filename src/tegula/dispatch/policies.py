@@ -80,7 +80,8 @@ class Scope:
     def policy_for(self, op: str | None) -> Policy:
         blocks = (pairs for target, pairs in self.settings if target in (None, op))
         settings = {name: value for pairs in blocks for name, value in pairs}
-        return Policy(**{"deterministic": pytorch.is_deterministic()} | settings)
+        settings.setdefault("deterministic", pytorch.is_deterministic())
+        return Policy(**settings)
 
 
 # A call's cache key holds the scope by address, so equal scopes should be one object.
