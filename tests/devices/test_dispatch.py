@@ -166,7 +166,7 @@ def test_a_mask_is_split_only_along_the_batch(install, mask_shape, rng):
 @pytest.mark.parametrize(
     ("x", "weight", "sentence"),
     [
-        ((2, 32), (9, 32), "`weight` spans 1,152 bytes, but Fake binds at most 1,024"),
+        ((2, 32), (9, 32), "`weight` spans 1,152 bytes, but Fake takes at most 1,024"),
         ((2, 9, 32), (1, 32), "one row of `x` spans 1,152 bytes"),
         ((2, 16, 1), (17, 1), "one row of the result y spans 1,088 bytes"),
     ],

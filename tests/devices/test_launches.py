@@ -132,7 +132,7 @@ def test_an_array_past_the_adapter_s_limit_is_refused_with_the_numbers(install):
     install(Device(array_bytes=1000))
     x = to_device(numbers(251), "wgpu")
     add_one(ct.partition(x[1:], 64), x[1:])
-    with pytest.raises(DeviceError, match="`out` spans 1,004 bytes, but Fake binds at most 1,000"):
+    with pytest.raises(DeviceError, match="`out` spans 1,004 bytes, but Fake takes at most 1,000"):
         add_one(ct.partition(x, 64), x)
 
 

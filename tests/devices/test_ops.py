@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tegula import dispatch, ops, quant
-from tegula.dispatch import Band, accuracy, coverage, placement, running
+from tegula.dispatch import Band, accuracy, coverage, placement, running, verification
 
 OPS = sorted(ops.__all__)
 KERNELS = [(op, k.name) for op in OPS for k in dispatch.kernels(op) if k.band is not Band.REFERENCE]
@@ -59,9 +59,11 @@ def test_every_packed_format_is_multiplied_and_looked_up(gpu, name, rng):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
-def test_every_kernel_s_results_and_claims_hold(gpu, op, kernel, request):
-    """Software adapters are too slow for more than a sample or so of each. A real GPU gets them all."""
+def test_every_kernel_s_results_and_claims_hold(gpu, op, kernel, request, monkeypatch):
+    """Software adapters are too slow for more than one sample of each. A real GPU gets them all."""
     is_real = request.config.getoption("--gpu")
+    if not is_real:
+        monkeypatch.setattr(verification, "FAMILIES", ["outliers"])
     (verdict,) = dispatch.verify(
         op, kernel=kernel, device=gpu, limit=None if is_real else 1, all_configs=is_real
     )

@@ -87,7 +87,7 @@ def rows_at_once(definition: Definition, call: Call, platform: Platform) -> int 
         is_cut = role in roles or (role in results and bool(roles))
         if (least := _span(_with_rows(tensor, 1) if is_cut else tensor)) > limit:
             what = f"{'one row of ' if is_cut else ''}{role if role in results else f'`{role}`'}"
-            return f"{what} spans {least:,} bytes, but {platform.model or platform} binds at most {limit:,}"
+            return f"{what} spans {least:,} bytes, but {platform.model or platform} takes at most {limit:,}"
         if is_cut and tensor.strides[0]:
             count = min(count, 1 + (limit - least) // abs(tensor.strides[0] * tensor.itemsize))
     return count

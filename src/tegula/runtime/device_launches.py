@@ -96,7 +96,7 @@ def _check_sizes(queue: Queue, kernel: str, binding: Binding) -> None:
     for name, array, *_ in binding.arrays:
         if array.size and (span := span_of(array.shape, array.strides) - 1 + array.itemsize) > limit:
             raise DeviceError(
-                f"{kernel}: `{name}` spans {span:,} bytes, but {queue.adapter.model} binds at most {limit:,}"
+                f"{kernel}: `{name}` spans {span:,} bytes, but {queue.adapter.model} takes at most {limit:,}"
             )
 
 
