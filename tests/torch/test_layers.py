@@ -2,6 +2,7 @@ import copy
 import gc
 import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 import tegula
 from tegula import dispatch
+from tegula.dispatch.plans import Plan
 from tegula.errors import ArgumentTypeError
-from tegula.torch import accelerate, gains, report, restore
+from tegula.torch import accelerate, dequantize, gains, report, restore
 
 pytestmark = pytest.mark.usefixtures("everywhere")
 
@@ -133,10 +135,46 @@ def test_a_layer_stays_itself_through_copies_and_pickles_and_can_be_restored():
     assert watched(restore(ours), x)[1] == set() and type(ours[0]) is nn.Linear
 
 
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_a_repeated_call_is_replayed_and_follows_every_change(quantize, monkeypatch, inference):
+    ours, planned = accelerate(nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64)), quantize), []
+    run = Plan.run
+    monkeypatch.setattr(Plan, "run", lambda *arguments: planned.append(1) or run(*arguments))
+    changes = [
+        lambda: None,
+        lambda: ours[1].weight.data.copy_(torch.randn(64, 64)),
+        lambda: setattr(ours[1].bias, "data", torch.randn(64)),
+        lambda: setattr(ours[0], "eps", 0.5),
+        ours.share_memory if quantize is None else ours.cpu,
+    ]
+    for change in changes:
+        change()
+        inputs = torch.randn(6, 2, 9, 64)
+        found = [ours(x) for x in inputs[:-1]]
+        planned.clear()
+        found.append(ours(inputs[-1]))
+        assert not planned
+        assert error(torch.stack(found), dequantize(restore(copy.deepcopy(ours)))(inputs)) < 1e-3
+    planned.clear()
+    with dispatch.override("linear", "reference"):
+        assert all(error(ours(inputs[-1]), found[-1]) < 1e-3 for _ in range(6))
+    assert len(planned) >= 6
+    with torch.enable_grad():
+        assert ours(inputs[-1]).requires_grad
+
+
+def test_threads_may_share_a_layer(inference):
+    stock, inputs = nn.Linear(64, 64), torch.randn(400, 2, 9, 64)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(torch.no_grad()(accelerated(stock).forward), inputs))
+    torch.testing.assert_close(torch.stack(found), stock(inputs))
+
+
 def test_dropping_a_model_frees_it_at_once():
     layer = accelerate(nn.Linear(64, 64))
     with torch.no_grad():
-        layer(torch.randn(2, 9, 64))
+        for _ in range(6):
+            layer(torch.randn(2, 9, 64))
     weight = weakref.ref(layer.weight)
     gc.disable()
     del layer

@@ -48,6 +48,17 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         return op_named, (self.name,)
 
+    def circumstances(self) -> tuple[Any, ...]:
+        """All that a plan depends on beside the call: the policy, overrides, the back end and the threads."""
+        torch = sys.modules.get("torch")
+        return (
+            _current_scope(),
+            _environment(self._variable),
+            _environment(_BACKEND),
+            threads._chosen,
+            torch and torch._C._get_deterministic_algorithms(),
+        )
+
     def __call__(
         self,
         *arguments: Any,
@@ -59,19 +70,7 @@ class Op:
         torch = sys.modules.get("torch")
         if torch and pytorch.must_record(torch, arguments, named, out):
             return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
-        # Tuning records and tile configurations depend on the thread count and the back end.
-        parts: tuple[Any, ...]
-        parts = (
-            arguments,
-            out,
-            kernel,
-            expect,
-            _current_scope(),
-            _environment(self._variable),
-            _environment(_BACKEND),
-            threads._chosen,
-            torch and torch._C._get_deterministic_algorithms(),
-        )
+        parts: tuple[Any, ...] = (arguments, out, kernel, expect, self.circumstances())
         if named:
             parts += (*named, *named.values())
         plan = self._plans.get(key := call_key(parts))

@@ -5,7 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError("tegula.torch needs PyTorch; install 'tegula[torch]'", name="torch")
+    raise ModuleNotFoundError('tegula.torch needs PyTorch: pip install ".[torch]"', name="torch")
 
 from tegula.torch import interfaces, packed_rules  # noqa: F401
 from tegula.torch.acceleration import accelerate, report, restore

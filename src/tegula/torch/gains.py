@@ -53,14 +53,18 @@ def linear(dtype: Any, inputs: int, weight: Any, is_transposed: bool) -> bool:
     if size < 1 << 10:
         return False
     rows = inputs // weight.shape[not is_transposed]
-    # With a single row, torch too mostly waits for memory.
-    return bool(rows * size >= 1 << 15 if is_transposed else (2 * rows - 1) * size >= 1 << 21)
+    return bool(rows * size >= (1 << 15 if is_transposed else 1 << 19))
 
 
 def convolution(dtype: Any, inputs: int, weight: Any) -> bool:
     """Strides and groups are left out of the count."""
     work = inputs * weight.numel() // max(1, weight.shape[1])
-    return bool(work >= 1 << 18 and dtype in EMULATED)
+    if dtype in EMULATED:
+        return bool(work >= 1 << 18)
+    # Ours gain nothing on images of a few channels, or on groups of a few.
+    return bool(
+        work >= 1 << 25 and min(weight.shape[:2]) >= 32 and weight.ndim == 4 and _beats_float32(dtype)
+    )
 
 
 def attention(dtype: Any, queries: int, keys: int, width: int, is_fused: bool) -> bool:

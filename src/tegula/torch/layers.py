@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from tegula import ops
-from tegula.torch import gains, swapping
+from tegula.torch import gains, replays, swapping
 from tegula.torch.calls import PLAIN, attempt, is_observed
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, is_packed
@@ -38,32 +39,38 @@ def _linear_gains(inputs: int, weight: Tensor, is_transposed: bool) -> bool:
     if type(weight) is PackedTensor:
         return weight.dtype in KERNEL_DTYPES
     if is_dynamo_compiling():  # A choice by the number of rows would compile the graph again for each.
-        return gains.linear(weight.dtype, weight.shape[not is_transposed] * 512, weight, is_transposed)
-    return gains.linear(weight.dtype, inputs, weight, is_transposed)
+        inputs = weight.shape[not is_transposed] * ROWS["prompt"]
+    return gains.linear(weight.dtype, inputs, weight, is_transposed) or gains.is_demanded()
 
 
-def _linear(is_transposed: bool, module: nn.Module, x: Any) -> Any:
-    # A weight that pruning or a parametrization computes is not among the parameters.
-    parameters = module._parameters
-    weight, bias = parameters.get("weight"), parameters.get("bias", False)
-    if weight is None or bias is False or type(x) not in _INPUTS:
-        return None
-    if not (_linear_gains(x.numel(), weight, is_transposed) or gains.is_demanded()):
-        return None
+def _product(module: nn.Module, x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
     if x.dtype != weight.dtype or weight.ndim != 2 or (bias is not None and bias.dtype != x.dtype):
         return None
-    if type(x) is SHARDED:
-        takes = (
-            type(weight) is SHARDED
-            and x.is_cpu
-            and not (is_transposed or is_dynamo_compiling() or is_observed())
-        )
-        return torch.ops.tegula.linear(x, weight, bias) if takes else None
-    return attempt(ops.linear, x, weight.t() if is_transposed else weight, bias)
+    if type(x) is not SHARDED:
+        return replays.run(module, ops.linear, (x,), weight.t() if is_transposed else weight, bias)
+    takes = (
+        type(weight) is SHARDED and x.is_cpu and not (is_transposed or is_dynamo_compiling() or is_observed())
+    )
+    return torch.ops.tegula.linear(x, weight, bias) if takes else None
 
 
 def linear_methods(stock: Any) -> dict[str, Any]:
-    return swapping.shortcut(stock, functools.partial(_linear, not issubclass(stock, nn.Linear)))
+    is_transposed = not issubclass(stock, nn.Linear)
+
+    def linear(module: nn.Module, x: Any) -> Any:
+        # A weight that pruning or a parametrization computes is not among the parameters.
+        parameters = module._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias", False)
+        if weight is None or bias is False or type(x) not in _INPUTS:
+            return None
+        if _linear_gains(x.numel(), weight, is_transposed):
+            return _product(module, x, weight, bias, is_transposed)
+        # This is the stock forward without its slow look-ups, which makes up for the time spent so far.
+        if is_transposed:
+            return torch.addmm(bias, x.view(-1, x.shape[-1]), weight).view(*x.shape[:-1], module.nf)
+        return functional.linear(x, weight, bias)
+
+    return swapping.shortcut(stock, linear)
 
 
 def recognize_linear(module: nn.Module) -> Finding | None:
@@ -77,7 +84,7 @@ def recognize_linear(module: nn.Module) -> Finding | None:
         weight, found = module.weight, {}
         depth = weight.shape[not is_transposed]
         for call, rows in ROWS.items():
-            has_gain = _linear_gains(rows * depth, weight, is_transposed) or gains.is_demanded()
+            has_gain = _linear_gains(rows * depth, weight, is_transposed)
             matrix = weight.detach().t() if is_transposed else weight
             found[call] = kernel(has_gain, ops.linear, spec(weight, rows, depth), spec(matrix))
         return found

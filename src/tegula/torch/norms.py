@@ -8,8 +8,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
-from tegula.torch import swapping, symbols
-from tegula.torch.calls import PLAIN, attempt
+from tegula.torch import replays, swapping, symbols
+from tegula.torch.calls import PLAIN
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 from tegula.torch.symbols import Symbol, Unknown
 
@@ -72,13 +72,17 @@ def _norm(module: nn.Module, x: Any) -> Any:
     # torch's result has the layout of its input, and callers rely on that.
     if x.is_nested or x.layout is not torch.strided or not (x.is_contiguous() or _is_row_major(x)):
         return None
-    if norm.offset and weight is not None:
-        weight = (weight if weight.itemsize > 2 else weight.float()) + norm.offset
-    if norm.is_centered:
-        return attempt(
-            ops.layer_norm, x, weight, module._parameters[norm.bias] if norm.bias else None, norm.eps
-        )
-    return attempt(ops.rms_norm, x, weight, norm.eps)
+    rest = (
+        (module._parameters[norm.bias] if norm.bias else None, norm.eps) if norm.is_centered else (norm.eps,)
+    )
+    op = ops.layer_norm if norm.is_centered else ops.rms_norm
+    if not norm.offset or weight is None:
+        return replays.run(module, op, (x,), weight, *rest)
+    if type(weight) not in PLAIN:
+        return None
+    return replays.run(
+        module, op, (x, (weight if weight.itemsize > 2 else weight.float()) + norm.offset), *rest
+    )
 
 
 def _is_row_major(x: Any) -> bool:
