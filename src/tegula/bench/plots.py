@@ -63,7 +63,7 @@ def roofline(groups: Groups, limits: Limits, caption: str) -> bytes:
                 flops / nbytes,
                 flops / seconds / 1e9,
                 s=30,
-                label=name + ", integers" * integers,
+                label=f"ours in group {name}" + ", on integers" * integers,
                 zorder=3,
                 **style,
             )
