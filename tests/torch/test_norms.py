@@ -102,6 +102,14 @@ def test_what_the_forward_reads_may_change_later(inference):
         assert ran == expected and found.dtype == stock(x).dtype and error(found, stock(x)) < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_replay_adds_the_offset_to_the_gain_as_it_is_now(dtype, inference):
+    stock, ours = (each.to(dtype) for each in pair(from_transformers("gemma", "GemmaRMSNorm")))
+    for x in torch.randn(6, 3, WIDTH).to(dtype):
+        stock.weight.data.mul_(-1), ours.weight.data.mul_(-1)
+        torch.testing.assert_close(ours(x), stock(x))
+
+
 def test_the_result_keeps_the_layout_that_torch_gives_it(inference):
     (stock, ours), x = pair(LlamaRMSNorm()), torch.randn(3, 5, WIDTH).transpose(0, 1)
     assert ours(x).stride() == stock(x).stride()

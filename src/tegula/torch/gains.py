@@ -53,7 +53,8 @@ def linear(dtype: Any, inputs: int, weight: Any, is_transposed: bool) -> bool:
     if size < 1 << 10:
         return False
     rows = inputs // weight.shape[not is_transposed]
-    return bool(rows * size >= (1 << 15 if is_transposed else 1 << 19))
+    # With a single row, torch too mostly waits for memory.
+    return bool(rows * size >= (1 << 15 if is_transposed else 1 << 19 if rows > 1 else 1 << 21))
 
 
 def convolution(dtype: Any, inputs: int, weight: Any) -> bool:

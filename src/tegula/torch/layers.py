@@ -47,7 +47,7 @@ def _product(module: nn.Module, x: Any, weight: Any, bias: Any, is_transposed: b
     if x.dtype != weight.dtype or weight.ndim != 2 or (bias is not None and bias.dtype != x.dtype):
         return None
     if type(x) is not SHARDED:
-        return replays.run(module, ops.linear, (x,), weight.t() if is_transposed else weight, bias)
+        return replays.run(module, ops.linear, x, (weight.t() if is_transposed else weight, bias))
     takes = (
         type(weight) is SHARDED and x.is_cpu and not (is_transposed or is_dynamo_compiling() or is_observed())
     )

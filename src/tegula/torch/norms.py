@@ -39,7 +39,8 @@ def _meaning(module: nn.Module, dtype: torch.dtype, facts: dict[str, Any]) -> No
     numbers, names = sorted({0.0, *result.numbers()}), [None, *(x for x in facts if x in module._parameters)]
     for choices in itertools.product((False, True), numbers, names, numbers, names):
         norm = Norm(*choices)
-        if norm.eps >= 0 and (norm.is_centered or not norm.bias) and norm.term() == result.term:
+        is_ours = norm.eps >= 0 and (norm.is_centered or not norm.bias) and (norm.weight or not norm.offset)
+        if is_ours and norm.term() == result.term:
             return norm
     raise Unknown("its formula is that of no norm that we have")
 
@@ -72,17 +73,10 @@ def _norm(module: nn.Module, x: Any) -> Any:
     # torch's result has the layout of its input, and callers rely on that.
     if x.is_nested or x.layout is not torch.strided or not (x.is_contiguous() or _is_row_major(x)):
         return None
-    rest = (
-        (module._parameters[norm.bias] if norm.bias else None, norm.eps) if norm.is_centered else (norm.eps,)
-    )
-    op = ops.layer_norm if norm.is_centered else ops.rms_norm
-    if not norm.offset or weight is None:
-        return replays.run(module, op, (x,), weight, *rest)
-    if type(weight) not in PLAIN:
-        return None
-    return replays.run(
-        module, op, (x, (weight if weight.itemsize > 2 else weight.float()) + norm.offset), *rest
-    )
+    if norm.is_centered:
+        bias = module._parameters[norm.bias] if norm.bias else None
+        return replays.run(module, ops.layer_norm, x, (weight, bias, norm.eps), norm.offset)
+    return replays.run(module, ops.rms_norm, x, (weight, norm.eps), norm.offset)
 
 
 def _is_row_major(x: Any) -> bool:

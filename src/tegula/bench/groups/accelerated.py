@@ -77,8 +77,10 @@ def _compare(label: str, work: Work, ours: Any, stock: Any, target: float | None
     return result
 
 
-def _accelerated(stock: Any, quantize: str | None = None) -> Any:
-    return harness.peer("tegula.torch").accelerate(copy.deepcopy(stock), quantize)
+def _accelerated(stock: Any) -> Any:
+    """Both sides read the same weights, since where those lie in memory changes the speed."""
+    shared = {id(parameter): parameter for parameter in stock.parameters()}
+    return harness.peer("tegula.torch").accelerate(copy.deepcopy(stock, shared))
 
 
 def bfloat16_prompt() -> Result:
