@@ -22,7 +22,7 @@ from tegula.runtime import threads
 _KEYS_WORTH_SPLITTING, _BLOCKS_A_THREAD = 256, 4
 _MAX_PARTS, _MAX_HEADS, _KEYS_A_TURN = 32, 8, 64
 # A core tracks only some twenty cache misses at once, so prefetches come in short bursts between products.
-_BURST_BYTES, _NARROWEST_STRIP = 512, 16
+_BURST_BYTES, _NARROWEST_STRIP, _STREAMS = 512, 16, 4
 
 
 class _Shape(NamedTuple):
@@ -33,19 +33,20 @@ class _Shape(NamedTuple):
     """The keys in one turn of the softmax."""
     ways: int
     """The bursts in which a head's piece is read."""
+    streams: int
     piece: int
     size: int
     value_size: int
 
 
 def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
-    heads, group, count, ways, piece, size, _ = shape
+    heads, group, count, ways, streams, piece, size, _ = shape
     ways = min(ways, max(1, piece // 2))  # One key alone makes too few sums to keep the core busy.
     scores, zeros = ct.zeros((heads * group, count), rows.dtype), ct.zeros((group, piece // ways), rows.dtype)
     for place in range(keys.pieces_in(turn, count)):
         now, soon = keys.piece_and_next(turn * (count // piece) + place)
         for share in range(heads * ways):
-            soon.prefetch_share(share, heads, ways)
+            soon.prefetch_share(share, heads, ways, streams)
             head, way = divmod(share, ways)
             if now.has_rows(way, ways):
                 columns = now.load(head, (way, 0), (ways, 1)).astype(rows.dtype).transpose()
@@ -57,11 +58,11 @@ def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
 
 
 def _add_values(weighted: ct.Tile, weights: ct.Tile, values: Rows, turn: Any, shape: _Shape) -> ct.Tile:
-    heads, group, count, ways, piece, _, size = shape
+    heads, group, count, ways, streams, piece, _, size = shape
     for place in range(values.pieces_in(turn, count)):
         now, soon = values.piece_and_next(turn * (count // piece) + place)
         for share in range(heads * ways):
-            soon.prefetch_share(share, heads, ways)
+            soon.prefetch_share(share, heads, ways, streams)
             head, way = divmod(share, ways)
             own = ct.extract(weights, (head, place), (group, piece))
             strip = now.load(head, (0, way), (1, ways)).astype(weights.dtype)
@@ -77,7 +78,7 @@ def _partial(
     (batch, block, query), height, count = index, shape.heads * shape.group, shape.keys
     ct.require(q.shape[1] % height == 0)
     working = activations.working_dtype(q.dtype)
-    keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[4:])
+    keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[5:])
     position = query + keys.length - q.shape[2]
     slopes = None if options.alibi is None else ct.load(options.alibi, block, height)[:, None]
     rows = loading.matrix(q, (batch, block, query, 0), (height, shape.size), (1, 3))
@@ -148,7 +149,10 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     k = call.arguments.get("k") or call.arguments["k_cache"]
     head_stride, key_stride = k.strides[1:3] if "k" in call.arguments else k.strides[2:0:-1]
     # Where the heads of a key lie side by side, a block takes them all, so as to read without gaps.
-    most = _MAX_HEADS if abs(head_stride) < abs(key_stride) else 1
+    # A core reads a few streams faster than one, so that run is cut up, or else two long heads are paired.
+    is_one_run, row_bytes = abs(head_stride) < abs(key_stride), sizes["D"] * k.itemsize
+    has_small_groups = sizes["Hq"] <= 4 * sizes["Hkv"]
+    most = _MAX_HEADS if is_one_run else 2 if has_small_groups and row_bytes >= _BURST_BYTES else 1
     heads = max(each for each in range(1, most + 1) if sizes["Hkv"] % each == 0)
     # Enough parts that every thread gets the same number of blocks, and can take over some of a slow one's.
     blocks = sizes["B"] * sizes["Hkv"] // heads * sizes["Sq"]
@@ -156,13 +160,13 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     even *= _BLOCKS_A_THREAD if count > 1 and blocks <= count else 1
     parts = max(1, min(even, sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
     parts -= parts % count if parts > count else 0
-    row_bytes = sizes["D"] * k.itemsize
-    piece = 16 if row_bytes <= 256 else 8
+    piece = 16 if row_bytes <= 256 else 8 // (1 if is_one_run else heads)
+    streams = min(_STREAMS, views.power_of_two(max(1, row_bytes // 128))) if is_one_run else 1
     # Many queries for each key leave time for longer bursts, which cost fewer instructions.
-    burst = _BURST_BYTES * (4 if sizes["Hq"] > 4 * sizes["Hkv"] else 1)
+    burst = _BURST_BYTES * (1 if has_small_groups else 4)
     ways = views.power_of_two(max(1, piece * row_bytes // burst))
     return [
-        {"parts": each, "heads": heads, "piece": piece, "ways": cuts}
+        {"parts": each, "heads": heads, "piece": piece, "ways": cuts, "streams": streams}
         for each in dict.fromkeys((parts, 1))
         for cuts in dict.fromkeys((ways, 1))
     ]
@@ -176,11 +180,22 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     precision=tile_kernel.float32_rounding(invariant=False, bound=2e-5),
 )
 def _run(
-    q: Array, k: Array, v: Array, *, out: Array, parts: int, heads: int, piece: int, ways: int, **options: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    out: Array,
+    parts: int,
+    heads: int,
+    piece: int,
+    ways: int,
+    streams: int = 1,
+    **options: Any,
 ) -> None:
     group, size, piece = q.shape[1] // k.shape[1], out.shape[3], piece_for(k, options.get("table"), piece)
     ways = math.gcd(ways, piece, size, max(1, size // _NARROWEST_STRIP))
-    shape = heads, group, _KEYS_A_TURN, ways, piece, q.shape[3], size
+    streams = math.gcd(streams, piece * heads, q.shape[3], size)
+    shape = heads, group, _KEYS_A_TURN, ways, streams, piece, q.shape[3], size
     inputs = q, k, v, softmax.options_for(q, k, **options), shape
     if parts == 1:
         _whole(ct.partition(out, (1, heads * group, 1, size)), *inputs)

@@ -27,13 +27,15 @@ class Piece(NamedTuple):
     def has_rows(self, way: Any, ways: int) -> Any:
         return (self.number * ways + way) * (self.rows // ways) < self.array.shape[2]
 
-    def prefetch_share(self, share: Any, heads: int, ways: int) -> None:
-        """One of `heads * ways` shares, which follow each other in memory."""
+    def prefetch_share(self, share: Any, heads: int, ways: int, streams: int) -> None:
+        """One of `heads * ways` shares. The piece is cut into `streams` runs, and each gets on a little."""
         count = self.rows // ways
         for offset in range(count):
-            row, head = divmod(share * count + offset, heads)
-            index = self.page, self.head + head, self.number * self.rows + row, 0
-            ct.prefetch(self.array, index, (1, 1, 1, self.size))
+            unit, part = divmod(share * count + offset, streams)
+            for stream in ct.static_iter(range(streams)):
+                row, head = divmod(unit + stream * (self.rows * heads // streams), heads)
+                index = self.page, self.head + head, self.number * self.rows + row, part
+                ct.prefetch(self.array, index, (1, 1, 1, self.size // streams))
 
 
 class Rows(NamedTuple):
