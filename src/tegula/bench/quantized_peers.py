@@ -100,7 +100,9 @@ def onnx_runtime(x: Array, codes: Array, scales: Array, bits: int, copies: int) 
     tensors: dict[str, Array] = {}
     nodes = []
     for copy in range(copies):
-        tensors |= {f"codes{copy}": stored, f"scales{copy}": scales.astype(np.float32).reshape(-1)}
+        # Each copy has its rows in another order, so that no two can share memory. The last has the true one.
+        own = (np.roll(array, copies - 1 - copy, 0) for array in (stored, scales.astype(np.float32)))
+        tensors |= {f"codes{copy}": next(own), f"scales{copy}": next(own).reshape(-1)}
         nodes.append(
             helper.make_node(
                 "MatMulNBits",
