@@ -68,6 +68,10 @@ def _fixed(*configs: Config) -> Tiles:
     return lambda call, on_cpu: configs
 
 
+def _at_most(key: str, most: int) -> Tiles:
+    return lambda call, on_cpu: [config | {key: min(config[key], most)} for config in on_cpu]
+
+
 def _float_tile(rows: int) -> Config:
     if rows <= _FEW_ROWS:
         return {"tile": (views.power_of_two(max(rows, 1)), PANEL), "span": 128}
@@ -100,7 +104,9 @@ def _experts(*, invariant: bool) -> Tiles:
 
 def _decode(call: Call, on_cpu: Sequence[Config]) -> list[Config]:
     parts = max(1, min(call.sizes["Sk"] // _KEYS_A_PART, _MOST_PARTS))
-    return [{"parts": each, "heads": 1, "piece": 64, "ways": 1} for each in dict.fromkeys((parts, 1))]
+    working_bytes = max(4, call.arguments["q"].itemsize)
+    piece = 64 if max(call.sizes["D"], call.sizes["Dv"]) * working_bytes <= 512 else 16
+    return [{"parts": each, "heads": 1, "piece": piece, "ways": 1} for each in dict.fromkeys((parts, 1))]
 
 
 def _is_half(call: Call, *roles: str) -> bool:
@@ -160,6 +166,9 @@ ROWS = [
     Row(_ATTENTION, ["tile_decode"], configs=_decode),
     Row(["attention_backward"], configs=_fixed({"queries": 32, "keys": 32})),
     Row(["conv2d"], ["tile_winograd"], unfit="its 36 accumulators are too large for a GPU's registers"),
+    # A block's part of the state is an operand of products, and so has to fit in shared memory.
+    Row(["gated_delta_rule"], None, ["triton"], configs=_at_most("columns", 32)),
+    Row(["ssd_scan"], None, ["triton"], configs=_at_most("rows", 32)),
     Row(["linear"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "x", "weight")),
     Row(["matmul"], ["tile_plain"], ["triton"], configs=lambda call, on_cpu: _dots(call, "a", "b")),
     Row(_ATTENTION, ["tile_prompt"], ["triton"], configs=_prompt_on_triton(2)),
@@ -184,5 +193,7 @@ def declarations(row: Row, on_cpu: dict[str, Any]) -> dict[str, Any]:
         own = own_configs(call) if own_configs else []
         return retile(call, own) if retile else own
 
-    refusal = {"accepts": lambda call, platform: (Code.LIMIT, row.unfit)} if row.unfit else {}
-    return {"precision": precision, "configs": configs, **refusal}
+    changes: dict[str, Any] = {"precision": precision, "configs": configs}
+    if row.unfit:
+        changes["accepts"] = lambda call, platform: (Code.LIMIT, row.unfit)
+    return changes

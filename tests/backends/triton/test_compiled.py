@@ -157,3 +157,12 @@ def test_a_sample_of_every_op_compiles_and_fits(name, compile_for):
     samples = list(registry.definition_of(op).samples(Sampler(np.random.default_rng(0), "normal")))
     op(**random.Random(name).choice(samples[:3]))
     assert kernels
+
+
+@pytest.mark.full
+def test_the_states_and_heads_of_large_models_fit_the_smallest_shared_memory(compile_for):
+    kernels = compile_for("gfx942")
+    ops.gated_delta_rule(*blank(3, 1, 256, 8, 128), *blank(2, 1, 256, 8))
+    ops.ssd_scan(blank(1, 256, 8, 128), blank(1, 256, 8), blank(8), *blank(2, 1, 256, 1, 256))
+    ops.attention(blank(1, 32, 1, 256), *blank(2, 1, 2, 300, 256))
+    assert len(kernels) == 3
