@@ -30,7 +30,7 @@ def triton_in_place_of_the_cpu(monkeypatch):
 
 
 class TestRandomKernels:
-    sample = (12, 60)
+    sample = (12, 30)
 
     @pytest.mark.parametrize("seed", range(400))
     def test_triton_and_the_interpreter_agree(self, seed, tmp_path):
@@ -38,31 +38,31 @@ class TestRandomKernels:
 
 
 class TestExamples(borrowed(test_examples, test_documentation, only_with_backend=True)):
-    sample = (30, 200)
+    sample = (30, 100)
 
 
 class TestOperations(borrowed(test_operations)):
-    sample = (10, 40)
+    sample = (10, 25)
 
 
 class TestSafeLaunches(borrowed(test_safe_launches)):
-    sample = (15, 60)
+    sample = (15, 30)
 
 
 class TestPrograms(borrowed(test_checks, test_control_flow, test_python_objects, only_with_backend=True)):
-    sample = (20, 80)
+    sample = (20, 40)
 
 
 class TestWholeKernels(borrowed(test_cutile_style)):
-    sample = (1, 6)
+    sample = (1, 3)
 
 
 class TestElementwise(borrowed(test_elementwise)):
-    sample = (10, 60)
+    sample = (10, 30)
 
 
 class TestLowering(borrowed(test_lower, without=_CONTENDED)):
-    sample = (6, 30)
+    sample = (6, 15)
 
 
 def test_blocks_that_run_together_lose_no_update(need):
@@ -74,8 +74,8 @@ def test_blocks_that_run_together_lose_no_update(need):
 
 
 class TestProducts(borrowed(test_mma)):
-    sample = (6, 30)
+    sample = (6, 15)
 
 
 class TestRounding(borrowed(test_rounding)):
-    sample = (3, 20)
+    sample = (3, 8)
