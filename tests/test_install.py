@@ -103,7 +103,7 @@ def from_git(tmp_path_factory, need):
     torch = importlib.metadata.version("torch").partition("+")[0]
     # Older pips take no URL without a host.
     url = clone.as_uri().replace("file://", "git+file://localhost", 1)
-    user.install(f"tegula[llm,torch,wgpu] @ {url}", f"torch=={torch}")
+    user.install(f"tegula[llm,torch,wgpu] @ {url}", f"torch=={torch}", "peft")
     return user
 
 
