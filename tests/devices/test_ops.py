@@ -42,6 +42,21 @@ def first_case(op, label):
     return samples[has_ids.index(max(has_ids))]
 
 
+def small_experts(op):
+    """The registry's samples of these ops take minutes in Triton's interpreter."""
+
+    def samples(draw):
+        def stack(rows):
+            return quant.PackedSpec((2, rows, 32), "q4_0").example(draw.rng)
+
+        sample = {"x": draw.floats((3, 32), scale=0.3), "ids": np.array([[0, 1], [-1, 1], [1, 0]])}
+        if op == "moe":
+            return [sample | {"gate_up": stack(64), "down": stack(32), "weights": draw.normal((3, 2))}]
+        return [sample | {"weight": stack(33)}]
+
+    return samples
+
+
 @pytest.mark.sampled(10)
 @pytest.mark.parametrize(("dtype", "ids"), [("f32", "int64"), ("f16", "int32")])
 @pytest.mark.parametrize("op", OPS)
@@ -61,12 +76,11 @@ def test_every_packed_format_is_multiplied_and_looked_up(gpu, name, rng):
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
 def test_every_kernel_s_results_and_claims_hold(gpu, op, kernel, request, monkeypatch):
     """Software adapters are too slow for more than one sample of each. A real GPU gets them all."""
-    is_real = request.config.getoption("--gpu")
-    if not is_real:
+    options = {"all_configs": True}
+    if not request.config.getoption("--gpu"):
         monkeypatch.setattr(verification, "FAMILIES", ["outliers"])
-    (verdict,) = dispatch.verify(
-        op, kernel=kernel, device=gpu, limit=None if is_real else 1, all_configs=is_real
-    )
+        options = {"limit": 1, "samples": small_experts(op) if op in ("expert_linear", "moe") else None}
+    (verdict,) = dispatch.verify(op, kernel=kernel, device=gpu, **options)
     assert verdict.failures == []
     assert verdict.cases or ops.gpu.row_for(op, kernel, gpu).unfit, "no sample reaches this kernel"
 
