@@ -53,3 +53,8 @@ def test_a_gradient_that_does_not_broadcast_is_named():
 @pytest.mark.parametrize(("shape", "axes"), [((2, 301, 35), (1,)), ((5000, 1030), (0,))])
 def test_a_lone_maximum_of_each_column_gets_its_whole_gradient(shape, axes, rng, need):
     assert_matches_torch(need.module("torch"), rng, rng.standard_normal(shape), axes)
+
+
+def test_the_gradient_of_columns_may_replace_x():
+    x = np.array([[1.0, 2, 5], [1, 3, 4]])
+    assert ops.amax_backward(np.array([4.0, 6, 8]), x, out=x).tolist() == [[2, 0, 8], [2, 6, 0]]

@@ -15,7 +15,7 @@ from tegula.ops import activations, contracts, gpu, loading, rows, tile_kernel, 
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
-_WIDTH, _HEIGHT, _TOGETHER = 4096, 256, 4
+_WIDTH, _HEIGHT, _TOGETHER, _LANES = 4096, 256, 4, 16
 # Past this, a row leaves the cache between passes, and is better shared among threads.
 _LONGEST_FUSED_ROW = 1 << 17
 
@@ -95,28 +95,44 @@ def _reduce_columns(
     x: ct.Array,
     counts: ct.Array | None,
     origins: ct.Array | None,
+    cleared: ct.Array | None,
+    lanes: ct.Constant[int],
 ) -> None:
     """Reduces the middle axis by `_HEIGHT`. `winners` gets the first row that reaches the peak.
 
-    `counts` and `origins` are the ties and the winners of an earlier round.
+    `counts` and `origins` are the ties and the winners of an earlier round. `cleared` is zeroed meanwhile.
     """
-    (outer, part, inner), shape = peaks.index, peaks.tile_shape
-    peak, total = ct.full(shape, -math.inf, peaks.dtype), ct.zeros(shape, ties.dtype)
-    winner = ct.zeros(shape, winners.dtype)
+    (outer, part, inner), whole, shape = peaks.index, peaks.tile_shape, (1, 1, lanes)
+    state = (
+        ct.full(whole, -math.inf, peaks.dtype),
+        ct.zeros(whole, ties.dtype),
+        ct.zeros(whole, winners.dtype),
+    )
     for first in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1]), _TOGETHER):
-        places = [(outer, min(first + step, x.shape[1] - 1), inner) for step in range(_TOGETHER)]
-        values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
-        for place, value in ct.static_iter(zip(places, values, strict=True)):
-            row = ct.astype(place[1], winners.dtype) if origins is None else ct.load(origins, place, shape)
-            winner, peak = ct.where(value > peak, row, winner), ct.where(value > peak, value, peak)
-        # Multiplying by zero, unlike choosing zero, keeps a NaN.
-        total *= peak == before
-        for step in ct.static_iter(range(_TOGETHER)):
-            count = 1 if counts is None else ct.load(counts, places[step], shape)
-            total += _is_tie(values[step], peak) * count * (first + step < x.shape[1])
-    peaks.store(peak)
-    ties.store(total)
-    winners.store(winner)
+        # A few lanes at a time stay in registers, so that reading, comparing and clearing overlap.
+        for chunk in range(ct.cdiv(min(_WIDTH, x.shape[2] - inner * _WIDTH), lanes)):
+            peak, total, winner = [loading.kept(ct.extract(each, (0, 0, chunk), shape)) for each in state]
+            column = inner * (_WIDTH // lanes) + chunk
+            places = [(outer, min(first + step, x.shape[1] - 1), column) for step in range(_TOGETHER)]
+            values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
+            for place, value in ct.static_iter(zip(places, values, strict=True)):
+                row = (
+                    ct.astype(place[1], winners.dtype) if origins is None else ct.load(origins, place, shape)
+                )
+                winner, peak = ct.where(value > peak, row, winner), ct.where(value > peak, value, peak)
+            # Multiplying by zero, unlike choosing zero, keeps a NaN.
+            total *= peak == before
+            for step in ct.static_iter(range(_TOGETHER)):
+                count = 1 if counts is None else ct.load(counts, places[step], shape)
+                total += _is_tie(values[step], peak) * count * (first + step < x.shape[1])
+            pairs = zip(state, (peak, total, winner), strict=True)
+            state = tuple([ct.insert(each, (0, 0, chunk), new) for each, new in pairs])  # type: ignore[assignment]
+            if cleared is not None:
+                for place in ct.static_iter(places):
+                    ct.store(cleared, place, ct.zeros(shape, cleared.dtype))
+    peaks.store(state[0])
+    ties.store(state[1])
+    winners.store(state[2])
 
 
 @ct.kernel
@@ -137,18 +153,19 @@ def _spread(
 def _spread_down(
     out: ct.Array, x: ct.Array, grad: ct.Array, peaks: ct.Array, ties: ct.Array, winners: ct.Array
 ) -> None:
-    """Where no column has a tie, the winners say all, which spares a second reading of `x`."""
+    """`out` holds zeros. Where each column has one finite winner, only those need writing."""
     outer, part, inner, shape = ct.bid(2), ct.bid(1), ct.bid(0), (1, 1, _WIDTH)
     count, winner = (ct.load(array, (outer, 0, inner), shape) for array in (ties, winners))
     share = loading.kept(ct.load(grad, (outer, 0, inner), shape).astype(count.dtype) / count)
-    peak, tied = ct.load(peaks, (outer, 0, inner), shape), ct.sum((count > 1).astype(ct.int32)) > 0
+    columns = inner * _WIDTH + ct.arange(_WIDTH, dtype=ct.int32).reshape(shape)
+    is_plain = ((count == 1) & (share * 0 == 0)) | (columns >= x.shape[2])
+    if ct.min(is_plain.astype(ct.int32)) == 1:
+        ct.scatter(out, (outer, winner, columns), share.astype(out.dtype), mask=winner // _HEIGHT == part)
+        return
+    peak = ct.load(peaks, (outer, 0, inner), shape)
     for row in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1])):
-        place = outer, row, inner
-        if tied:
-            is_peak = ct.load(x, place, shape).astype(peak.dtype) == peak
-            ct.store(out, place, ct.where(is_peak, share, share * 0).astype(out.dtype))
-        else:
-            ct.store(out, place, ct.where(winner == row, share, share * 0).astype(out.dtype))
+        is_peak = ct.load(x, (outer, row, inner), shape).astype(peak.dtype) == peak
+        ct.store(out, (outer, row, inner), ct.where(is_peak, share, share * 0).astype(out.dtype))
 
 
 def _merged_axes(grad: Array, x: Array) -> tuple[list[int], list[int]]:
@@ -165,7 +182,7 @@ def _reshaped(array: Array, shape: Sequence[int]) -> Array:
     return array if array.shape == tuple(shape) else views.with_rank(array, 1).reshape(shape)
 
 
-def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array, Array | None]:
+def _statistics(x: Array, kept: list[int], cleared: Array | None = None) -> tuple[Array, Array, Array | None]:
     """The maxima and how many elements reach them, an axis at a time from the last.
 
     The winners have a meaning only where a single axis is reduced, and that is not the last.
@@ -183,9 +200,9 @@ def _statistics(x: Array, kept: list[int]) -> tuple[Array, Array, Array | None]:
             shape[axis] = ct.cdiv(shape[axis], _HEIGHT)
             peaks, ties = np.empty((2, around[0], shape[axis], around[2]), working, like=x)
             winners = np.empty(peaks.shape, np.int32 if x.size < 1 << 31 else np.int64, like=x)
-            _reduce_columns(
-                *(ct.partition(each, (1, 1, _WIDTH)) for each in (peaks, ties, winners)), *sources
-            )
+            tiles = (ct.partition(each, (1, 1, _WIDTH)) for each in (peaks, ties, winners))
+            _reduce_columns(*tiles, *sources, cleared, _WIDTH if gpu.runs(x) else _LANES)
+            cleared = None
     assert ties is not None
     return peaks.reshape(kept), ties.reshape(kept), winners
 
@@ -198,10 +215,11 @@ def _run(grad: Array, x: Array, *, out: Array) -> None:
     x, grad = _reshaped(x, shape), _reshaped(grad, kept)
     result, finish = views.output_with_rank(out, out.ndim if list(out.shape) == shape else 1)
     result = result.reshape(shape)
+    is_of_columns = kept[-1] > 1 and len(kept) <= 3 and kept.count(1) == 1 and kept[-2] == 1
     if kept[-1] == 1 and kept[:-1] == shape[:-1] and shape[-1] <= _LONGEST_FUSED_ROW:
         rows.launch(_whole_rows, None, (result,), views.with_rank(grad[..., 0], 1), views.with_rank(x))
-    elif kept[-1] > 1 and len(kept) <= 3 and kept.count(1) == 1 and kept[-2] == 1:
-        operands: tuple[Any, ...] = result, x, grad, *_statistics(x, kept)
+    elif is_of_columns and not np.may_share_memory(result, x):
+        operands: tuple[Any, ...] = result, x, grad, *_statistics(x, kept, views.with_rank(result, 3))
         boxes = [views.with_rank(array, 3) for array in operands]
         outer, height, width = boxes[0].shape
         ct.launch(None, (ct.cdiv(width, _WIDTH), ct.cdiv(height, _HEIGHT), outer), _spread_down, boxes)
