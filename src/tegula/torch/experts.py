@@ -40,7 +40,7 @@ def weights_of(module: Any) -> tuple[Tensor, Tensor]:
 
 def _fused_activation(module: Any) -> str | None:
     """None unless the layer is just what `ops.moe` computes."""
-    gate = getattr(module._apply_gate, "__func__", None)
+    gate = vars(module).get("_apply_gate", type(module)._apply_gate)
     if gate is not moe._default_apply_gate or module.has_bias or not module.has_gate:
         return None
     function = module.act_fn
