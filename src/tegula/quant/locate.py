@@ -82,7 +82,7 @@ def _download(repository: str, file: str | None) -> Path:
         import huggingface_hub as hub
     except ImportError:
         raise CheckpointError(
-            f"{repository} does not exist here; to download it from the hub, install 'tegula[llm]'"
+            f"{repository} does not exist here; to download it from the hub, install Tegula's `llm` extra"
         ) from None
     try:
         if file is None:
