@@ -149,7 +149,8 @@ class _Case:
             results, self._run(kernel, config, copies)
         ):
             yield "two runs gave different bits"
-        if not claim.invariant:
+        # The deterministic policy ignores tuning, so only the default configuration must be invariant.
+        if not claim.invariant or config != kernel.configs_for(self.call)[0]:
             return
         for count in (1, 3) if self.platform.device == devices.HOST else ():
             with threads.using(count):

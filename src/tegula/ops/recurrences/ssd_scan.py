@@ -160,8 +160,10 @@ def _configs(call: Call) -> list[dict[str, int]]:
     hint = views.power_of_two(
         min(call.arguments["chunk_size"] or _SHORTEST_CHUNK, _LONGEST_CHUNK), _SHORTEST_CHUNK
     )
-    # The chunk sets the order of the sums, so tuning it would let the bits change with the batch.
-    return [{"rows": min(max(call.sizes["P"], 1), _MOST_ROWS), "steps": hint}]
+    return [
+        {"rows": min(max(call.sizes["P"], 1), _MOST_ROWS), "steps": steps}
+        for steps in dict.fromkeys((hint, _SHORTEST_CHUNK, _LONGEST_CHUNK))
+    ]
 
 
 @states.register(ssd_scan, efficiency=0.6, configs=_configs)
