@@ -184,8 +184,8 @@ def test_winograd_runs_only_where_it_pays():
         return tegula.dispatch.select(ops.conv2d, *specs, **options).name
 
     assert chosen((1, 128, 28, 28), (128, 128, 3, 3)) == "tile_winograd"
-    assert chosen((1, 128, 28, 28), (128, 128, 3, 3), stride=2) == "tile"
-    assert chosen((1, 3, 224, 224), (64, 3, 3, 3)) == "tile"
+    assert chosen((1, 128, 28, 28), (128, 128, 3, 3), stride=2) == "tile_direct"
+    assert chosen((1, 3, 224, 224), (64, 3, 3, 3)) == "tile_direct"
 
 
 @pytest.mark.sampled(4)

@@ -97,7 +97,9 @@ def conv2d(
     return contract.problem(x, weight, bias, channels, plane, plane[0] * plane[1])
 
 
-@tile_kernel.register(conv2d, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True))
+@tile_kernel.register(
+    conv2d, "tile_direct", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
+)
 def _run(
     x: Array,
     weight: Array,
