@@ -1,4 +1,5 @@
 import fnmatch
+import importlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,6 +53,9 @@ def test_one_of_several_ggufs_must_be_named(hub):
 @pytest.mark.parametrize(("quiet_seconds", "is_drawn"), [(1e9, False), (-1, True)])
 def test_only_a_download_that_takes_a_while_draws_a_bar(hub, monkeypatch, capsys, quiet_seconds, is_drawn):
     monkeypatch.setattr(locating, "_QUIET_SECONDS", quiet_seconds)
+    # Tests that use transformers turn all bars off.
+    bars = importlib.import_module("huggingface_hub.utils.tqdm")
+    monkeypatch.setattr(bars, "are_progress_bars_disabled", lambda name=None: False)
     hub.files = ["config.json", "model.safetensors"]
     locate("owner/model")
     assert ("Fetching" in capsys.readouterr().err) == is_drawn
