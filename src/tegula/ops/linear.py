@@ -142,6 +142,13 @@ def _register(family: Family) -> None:
         else:
             # A core reads several long streams faster than one, so a single row of outputs is folded
             # into several, and each block works on all of them.
+            if layout is None:
+                whole = len(weight) - len(weight) % folds
+                if whole < len(weight):
+                    rest = weight[whole:], None if bias is None else bias[whole:]
+                    run(x, *rest, activation=activation, out=result[:, whole:], tile=tile, span=span)
+                arrays = (weight[:whole].reshape(folds, whole // folds, weight.shape[1]),)
+                result, bias = result[:, :whole], None if bias is None else bias[:whole]
             method, tile = family.build(layout, tile, span, folds), (folds, tile[1])
             result, bias = result.reshape(folds, -1), None if bias is None else bias.reshape(folds, -1)
         _linear(ct.partition(result, tile), method.rows(views.with_rank(x)), arrays, bias, activation, method)

@@ -15,7 +15,7 @@ from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
 from tegula.ops import activations, contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.linear import REGIMES, regime_of
-from tegula.ops.products.tilings import flat_tile, tall_tiles
+from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
 from tegula.runtime.arrays import Spec
 
 
@@ -84,8 +84,7 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     if rows <= 16 and b.strides[-2] == 1:
         return [{"tile": flat_tile(rows), "span": span} for span in (4096, 1024)]
     if rows <= 4:
-        # Few rows of b at a time, each read far along, keep the hardware's prefetchers on track.
-        return [{"tile": (max(1, rows), width), "span": 16} for width in (1024, 256)]
+        return across_configs(rows, columns)
     return _tall_configs(call)
 
 

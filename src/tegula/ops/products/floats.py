@@ -9,13 +9,13 @@ from tegula.compiler.semantics import Array
 from tegula.ops import activations
 from tegula.ops.contracts import FLOATS
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
-from tegula.ops.products.tilings import flat_tile, tall_tiles
+from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
 from tegula.ops.tile_kernel import float32_rounding
 from tegula.quant import tiles
 from tegula.quant.layout import PANEL, Fields, Layout
 from tegula.quant.weight import DENSE_PANELS
 
-_DOT_PRODUCT_ROWS = 16
+_DOT_PRODUCT_ROWS, _FOLDS = 16, 8
 # Up to so many rows a packed weight is read where it lies, while the next part is prefetched.
 _STREAMING_ROWS = (12, 16, 48)
 
@@ -47,6 +47,23 @@ class _OnFloats:
 
     def require(self, rows: Arrays, weight: Arrays) -> None:
         ct.require(rows[0].shape[1] == weight[0].shape[-1])
+
+
+@dataclass(frozen=True)
+class _Folded(_OnFloats):
+    """For one row, and a weight seen as `[folds, N / folds, K]`. It gives a row of outputs for each fold."""
+
+    folds: int
+
+    def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
+        x, width = rows[0], self.tile[1]
+        working = activations.working_dtype(x.dtype)
+        total = ct.zeros((1, width * self.folds), working)
+        for turn in range(ct.num_tiles(x, 1, (1, self.span))):
+            block = ct.load(weight[0], (0, column, turn), (self.folds, width, self.span))
+            right = block.permute((2, 1, 0)).reshape((self.span, -1)).astype(working)
+            total = ct.mma(ct.load(x, (0, turn), (1, self.span)).astype(working), right, total)
+        return total.reshape((width, self.folds)).transpose()
 
 
 class _Packed(_OnFloats):
@@ -86,7 +103,18 @@ def _tall_configs(shape: Shape) -> list[Config]:
 def _plain_configs(shape: Shape) -> list[Config]:
     if shape.rows > _DOT_PRODUCT_ROWS:
         return _tall_configs(shape)
-    return [{"tile": flat_tile(shape.rows), "span": span} for span in (4096, 1024, 512)]
+    dots: list[Config] = [{"tile": flat_tile(shape.rows), "span": span} for span in (4096, 1024, 512)]
+    if shape.weight.strides[-1] != 1:
+        is_transposed = shape.weight.strides[-2] == 1
+        return (across_configs(shape.rows, shape.columns) if is_transposed else []) + dots
+    if shape.rows == 1 and shape.weight.ndim == 2 and shape.columns >= _FOLDS**2:
+        return [{"tile": (1, _FOLDS), "span": 4096, "folds": _FOLDS}, *dots]
+    return dots
+
+
+@functools.cache
+def _plain(layout: None, tile: tuple[int, int], span: int, folds: int = 1) -> _OnFloats:
+    return _OnFloats(layout, tile, span) if folds == 1 else _Folded(layout, tile, span, folds)
 
 
 def _packed_configs(shape: Shape) -> list[Config]:
@@ -108,7 +136,7 @@ def _dequantizing_configs(shape: Shape) -> list[Config]:
 
 PLAIN = Family(
     name="tile_plain",
-    build=functools.cache(_OnFloats),
+    build=_plain,
     configs=_plain_configs,
     efficiency=lambda shape, platform: 0.85,
     precision=float32_rounding(invariant=False),

@@ -1,6 +1,7 @@
 """Chooses the output tile of a float product."""
 
 import heapq
+from typing import Any
 
 import tegula.tile as ct
 from tegula.ops import views
@@ -11,6 +12,7 @@ _TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64), (36, 64))
 # columns of multiplying that cost as much.
 _ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 6
 _MANY_BLOCKS = 256
+_WIDTHS, _WIDTH_OVERHEAD = (1024, 768, 512, 384, 256, 128), 128
 
 
 def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int]]:
@@ -37,3 +39,13 @@ def flat_tile(rows: int) -> tuple[int, int]:
     """For a few rows of dot products. A tile in registers would mask its missing rows, not skip them."""
     height = views.power_of_two(rows)
     return height, 16 if height <= 2 else max(16, 256 // height)
+
+
+def across_configs(rows: int, columns: int) -> list[dict[str, Any]]:
+    """For a few rows, and a right operand whose columns are neighbours in memory.
+
+    Few of its rows at a time, each read far along, keep the hardware's prefetchers on track.
+    """
+    count = threads.get_num_threads()
+    widths = sorted(_WIDTHS, key=lambda width: ct.cdiv(columns, width * count) * (width + _WIDTH_OVERHEAD))
+    return [{"tile": (views.power_of_two(max(1, rows)), width), "span": 16} for width in widths[:2]]
