@@ -4,9 +4,10 @@ import json
 import pytest
 import torch
 import transformers
-from torch_models import accelerated, error, tiny, tokens, watched
+from torch_models import accelerated, error, tokens, watched
 from transformers.models.mamba import modeling_mamba
 
+from tegula.bench.tiny_models import tiny
 from tegula.torch import report, restore
 
 pytestmark = pytest.mark.usefixtures("everywhere")

@@ -9,9 +9,10 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from torch_models import accelerated, error, tiny, tokens, watched
+from torch_models import accelerated, error, tokens, watched
 
 from tegula import ops, quant
+from tegula.bench.tiny_models import tiny
 from tegula.errors import ArgumentError, CheckpointError, TegulaError, TegulaWarning
 from tegula.quant import PackedSpec
 from tegula.torch import PackedTensor, TegulaConfig, accelerate, dequantize, from_pretrained, report, split

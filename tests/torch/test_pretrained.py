@@ -5,9 +5,10 @@ import safetensors.torch
 import torch
 import transformers
 from llm import tiny as files
-from torch_models import error, tiny, tokens
+from torch_models import error, tokens
 
 from tegula import quant
+from tegula.bench.tiny_models import tiny
 from tegula.errors import CheckpointError
 from tegula.quant import PackedSpec
 from tegula.torch import PackedTensor, from_pretrained

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import enum
+import functools
 import json
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -98,7 +100,11 @@ def is_tensor(described: Any) -> bool:
 
 def kind_of(tensor: Spec | Packed) -> str:
     """A dtype's name, or a format's."""
-    return tensor.dtype.name if isinstance(tensor, Spec) else tensor.format
+    return _name_of(tensor.dtype) if isinstance(tensor, Spec) else tensor.format
+
+
+# NumPy works a dtype's name out anew each time, which takes microseconds.
+_name_of = functools.cache(operator.attrgetter("name"))
 
 
 def describe(name: str, value: Any) -> Any:

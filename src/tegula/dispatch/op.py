@@ -48,17 +48,6 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         return op_named, (self.name,)
 
-    def circumstances(self) -> tuple[Any, ...]:
-        """All that a plan depends on beside the call: the policy, overrides, the back end and the threads."""
-        torch = sys.modules.get("torch")
-        return (
-            _current_scope(),
-            _environment(self._variable),
-            _environment(_BACKEND),
-            threads._chosen,
-            torch and torch._C._get_deterministic_algorithms(),
-        )
-
     def __call__(
         self,
         *arguments: Any,
@@ -70,7 +59,18 @@ class Op:
         torch = sys.modules.get("torch")
         if torch and pytorch.must_record(torch, arguments, named, out):
             return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
-        parts: tuple[Any, ...] = (arguments, out, kernel, expect, self.circumstances())
+        # Beside the call, a plan depends on the policy, the overrides, the back end and the threads.
+        parts: tuple[Any, ...] = (
+            arguments,
+            out,
+            kernel,
+            expect,
+            _current_scope(),
+            _environment(self._variable),
+            _environment(_BACKEND),
+            threads._chosen,
+            torch and torch._C._get_deterministic_algorithms(),
+        )
         if named:
             parts += (*named, *named.values())
         plan = self._plans.get(key := call_key(parts))

@@ -20,7 +20,7 @@ from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
 from tegula.runtime import devices, graph, safety
-from tegula.runtime.arrays import as_numpy, as_torch, is_array, is_torch
+from tegula.runtime.arrays import as_numpy, is_array, is_torch
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 from tegula.runtime.routine import Routine
 
@@ -63,8 +63,11 @@ class Plan:
         chosen = tuning.settled(definition, chosen, bound, kernel)
         self.generation, self._policy = chosen.generation, chosen.receipt.policy
         self._has_torch = any(map(is_torch, (*bound.values(), *running.as_outputs(out))))
-        self._gives_torch = is_torch(next(filter(is_array, bound.values()), None))
-        allocators = [running.allocator(spec, call.device) for spec in running.written(definition, call)]
+        gives_torch = is_torch(next(filter(is_array, bound.values()), None))
+        allocators = [
+            running.tensor_allocator(spec) if gives_torch and spec else running.allocator(spec, call.device)
+            for spec in running.written(definition, call)
+        ]
         self._allocate: Any = (
             allocators[0] if len(allocators) == 1 else lambda: tuple([f() for f in allocators])
         )
@@ -161,20 +164,14 @@ class Plan:
             values = (*arguments, *named.values())
             out = running.as_result(tuple([values[place] for place in self._mutated]))
         target = self._allocate() if out is None else out
-        outputs = target if isinstance(target, tuple) else (target,)
+        outputs = running.as_outputs(target)
         if self._has_torch and out is not None:
             # Autograd must learn that a tensor which it has saved is being overwritten.
             sys.modules["torch"].autograd.graph.increment_version([x for x in outputs if is_torch(x)])
         routine = None if profiling.active else self._routine
         if routine is None or not routine.run((*arguments, *named.values(), *outputs)):
             self._call_kernel(arguments, named, outputs, out is not None, routine)
-        if out is not None:
-            return self._returned(out) if self._mutated else out
-        if not self._gives_torch:
-            return target
-        if isinstance(target, tuple):
-            return tuple([None if x is None else as_torch(x) for x in target])
-        return None if target is None else as_torch(target)
+        return self._returned(out) if self._mutated else target
 
     def _call_kernel(
         self, arguments: Any, named: Any, outputs: tuple[Any, ...], are_given: bool, routine: Routine | None
@@ -182,7 +179,7 @@ class Plan:
         if self._has_torch:
             arguments = tuple([_viewed(x) for x in arguments])
             named = named and {name: _viewed(x) for name, x in named.items()}
-            outputs = tuple([_viewed(x) for x in outputs]) if are_given else outputs
+            outputs = tuple([_viewed(x) for x in outputs])
         if are_given:
             self._check_overlap(outputs, (*arguments, *named.values()))
         target = running.as_result(outputs)

@@ -224,7 +224,7 @@ class _Contest:
     def _cost(self, kernel: Kernel, platform: Platform) -> Cost | None:
         try:
             estimate = kernel.cost(self.call, platform) if kernel.cost else None
-            cost = None if estimate is None else Cost(*map(float, dataclasses.astuple(estimate)))
+            cost = None if estimate is None else Cost(*map(float, vars(estimate).values()))
         except (ArithmeticError, ValueError) as error:
             if isinstance(error, TegulaError):
                 raise

@@ -1,7 +1,7 @@
 """Where our kernels are expected to beat torch's.
 
 The answer depends on the CPU, the dtype and the sizes, and never on a measurement, so that a script
-gives the same bits each time. Sizes count multiply-adds. A call of ours has a fixed cost of tens of
+gives the same bits each time. Sizes count multiply-adds. A call of ours has a fixed cost of about ten
 microseconds, which the work must repay.
 """
 
@@ -53,8 +53,7 @@ def linear(dtype: Any, inputs: int, weight: Any, is_transposed: bool) -> bool:
     if size < 1 << 10:
         return False
     rows = inputs // weight.shape[not is_transposed]
-    # With a single row, torch too mostly waits for memory.
-    return bool(rows * size >= (1 << 15 if is_transposed else 1 << 19 if rows > 1 else 1 << 21))
+    return bool(rows * size >= (1 << 15 if is_transposed else 1 << 18))
 
 
 def convolution(dtype: Any, inputs: int, weight: Any) -> bool:
@@ -73,8 +72,11 @@ def attention(dtype: Any, queries: int, keys: int, width: int, is_fused: bool) -
     work = queries * keys * width
     if dtype in EMULATED:
         return work >= (1 << 21 if is_fused and queries > 1 else 1 << 17)
-    is_ahead = _beats_float32(dtype) if is_fused else dtype is torch.float32
-    return work >= 1 << 23 and queries >= 64 and is_ahead
+    if is_fused:
+        return work >= 1 << 23 and queries >= 64 and _beats_float32(dtype)
+    # Eager attention takes a dozen steps. Each step of decoding has a new shape, whose plan would cost more.
+    least = 1 << 23 if torch.is_grad_enabled() else 1 << 17
+    return work >= least and queries >= 16 and dtype is torch.float32
 
 
 def experts(dtype: Any, tokens: int) -> bool:

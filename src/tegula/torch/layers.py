@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from tegula import ops
-from tegula.torch import gains, replays, swapping
+from tegula.torch import gains, swapping
 from tegula.torch.calls import PLAIN, attempt, is_observed
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, is_packed
@@ -22,6 +22,7 @@ from tegula.torch.parallel import SHARDED
 _OWN_CODE = "its class overrides how it computes"
 _INPUTS = (*PLAIN, SHARDED)
 _TYPICAL_SIDE = 56
+_ABSENT = object()
 _CONVOLUTIONS = {
     nn.Conv1d: ("forward", "_conv_forward"),
     nn.Conv2d: ("forward", "_conv_forward"),
@@ -43,11 +44,11 @@ def _linear_gains(inputs: int, weight: Tensor, is_transposed: bool) -> bool:
     return gains.linear(weight.dtype, inputs, weight, is_transposed) or gains.is_demanded()
 
 
-def _product(module: nn.Module, x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
+def _product(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
     if x.dtype != weight.dtype or weight.ndim != 2 or (bias is not None and bias.dtype != x.dtype):
         return None
     if type(x) is not SHARDED:
-        return replays.run(module, ops.linear, x, (weight.t() if is_transposed else weight, bias))
+        return attempt(ops.linear, x, weight.t() if is_transposed else weight, bias)
     takes = (
         type(weight) is SHARDED and x.is_cpu and not (is_transposed or is_dynamo_compiling() or is_observed())
     )
@@ -57,20 +58,19 @@ def _product(module: nn.Module, x: Any, weight: Any, bias: Any, is_transposed: b
 def linear_methods(stock: Any) -> dict[str, Any]:
     is_transposed = not issubclass(stock, nn.Linear)
 
-    def linear(module: nn.Module, x: Any) -> Any:
+    def forward(self: Any, x: Any = _ABSENT, /, *rest: Any, **named: Any) -> Any:
         # A weight that pruning or a parametrization computes is not among the parameters.
-        parameters = module._parameters
+        parameters = self._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", False)
-        if weight is None or bias is False or type(x) not in _INPUTS:
-            return None
+        if type(x) not in _INPUTS or weight is None or bias is False or rest or named:
+            return stock.forward(self, *(() if x is _ABSENT else (x,)), *rest, **named)
         if _linear_gains(x.numel(), weight, is_transposed):
-            return _product(module, x, weight, bias, is_transposed)
-        # This is the stock forward without its slow look-ups, which makes up for the time spent so far.
-        if is_transposed:
-            return torch.addmm(bias, x.view(-1, x.shape[-1]), weight).view(*x.shape[:-1], module.nf)
-        return functional.linear(x, weight, bias)
+            result = _product(x, weight, bias, is_transposed)
+            return stock.forward(self, x) if result is None else result
+        # This is the stock forward with fewer look-ups and views, which makes up for the time spent so far.
+        return functional.linear(x, weight.t() if is_transposed else weight, bias)
 
-    return swapping.shortcut(stock, linear)
+    return {"forward": forward}
 
 
 def recognize_linear(module: nn.Module) -> Finding | None:

@@ -8,10 +8,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
-from tegula.torch import replays, swapping, symbols
-from tegula.torch.calls import PLAIN
+from tegula.torch import swapping, symbols
+from tegula.torch.calls import PLAIN, attempt
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 from tegula.torch.symbols import Symbol, Unknown
+
+# Adding a tensor takes half as long as adding a number, and widens a half to float32 in the same step.
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 
 class Norm(NamedTuple):
@@ -47,15 +50,10 @@ def _meaning(module: nn.Module, dtype: torch.dtype, facts: dict[str, Any]) -> No
 
 def _current(module: nn.Module, dtype: torch.dtype) -> Norm | None:
     """Traces again once anything that the forward read has changed, such as `eps` or `training`."""
-    known = vars(module).get("_tegula_norms") or vars(module).setdefault("_tegula_norms", {})
+    known = module.__dict__.setdefault("_tegula_norms", {})
     facts, norm = known.get(dtype, (None, None))
-    if facts is not None:
-        for name, value in facts.items():
-            now = symbols.fact(module, name)
-            if type(now) is not type(value) or now != value:
-                break
-        else:
-            return norm  # type: ignore[no-any-return]
+    if facts is not None and symbols.still_hold(module, facts):
+        return norm  # type: ignore[no-any-return]
     facts = {}
     try:
         norm = _meaning(module, dtype, facts)
@@ -69,17 +67,21 @@ def _norm(module: nn.Module, x: Any) -> Any:
     # A compiler fuses a norm with its neighbours, which it cannot do with ours.
     if type(x) not in PLAIN or is_dynamo_compiling() or not (norm := _current(module, x.dtype)):
         return None
-    weight = module._parameters[norm.weight] if norm.weight else None
+    weight: Any = module._parameters[norm.weight] if norm.weight else None
     # torch's result has the layout of its input, and callers rely on that.
-    if x.is_nested or x.layout is not torch.strided or not (x.is_contiguous() or _is_row_major(x)):
+    if not x.is_cpu or x.is_nested or x.layout is not torch.strided or not _is_row_major(x):
         return None
+    if norm.offset:
+        weight = torch.add(weight, _ONE, alpha=norm.offset)
     if norm.is_centered:
         bias = module._parameters[norm.bias] if norm.bias else None
-        return replays.run(module, ops.layer_norm, x, (weight, bias, norm.eps), norm.offset)
-    return replays.run(module, ops.rms_norm, x, (weight, norm.eps), norm.offset)
+        return attempt(ops.layer_norm, x, weight, bias, norm.eps)
+    return attempt(ops.rms_norm, x, weight, norm.eps)
 
 
 def _is_row_major(x: Any) -> bool:
+    if x.is_contiguous():
+        return True
     strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
     return strides == sorted(strides, reverse=True)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tegula import quant
 from tegula.errors import ArgumentError, TegulaWarning
 from tegula.quant import PackedSpec
-from tegula.torch import interfaces, layers, replays
+from tegula.torch import interfaces, layers
 from tegula.torch.calls import PLAIN
 from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, become, is_packed
 
@@ -103,7 +103,6 @@ def _is_adapter(model: nn.Module, name: str) -> bool:
 def replace(model: nn.Module, by_identity: dict[int, Tensor]) -> None:
     """Every module that shares a weight gets the same new one."""
     for module in model.modules():
-        replays.forget(module)
         for name, parameter in module._parameters.items():
             module._parameters[name] = by_identity.get(id(parameter), parameter)
 
@@ -119,7 +118,5 @@ def dequantize(model: M) -> M:
     for parameter in model.parameters():
         if is_packed(parameter):
             become(parameter, parameter.detach().dequantize().contiguous())
-    for module in model.modules():
-        replays.forget(module)
     announce(model)
     return model

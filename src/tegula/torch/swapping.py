@@ -13,8 +13,6 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from tegula.torch import replays
-
 Methods = Callable[[Any], dict[str, Any]]
 """Takes the stock class. Stored pickles refer to such a function by its name and module."""
 
@@ -83,11 +81,7 @@ def shortcut(stock: Any, ours: Callable[[Any, Any], Any]) -> dict[str, Any]:
                 return result
         return theirs(self, *arguments, **named)
 
-    def _apply(self: Any, *arguments: Any, **named: Any) -> Any:
-        replays.forget(self)
-        return stock._apply(self, *arguments, **named)
-
-    return {"forward": forward, "_apply": _apply}
+    return {"forward": forward}
 
 
 def inherits(module: nn.Module, base: Any, *methods: str) -> bool:

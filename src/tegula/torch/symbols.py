@@ -152,6 +152,15 @@ def fact(module: nn.Module, name: str) -> Any:
     return vars(module).get(name, MISSING) if parameter is None else (parameter.dtype, parameter.ndim)
 
 
+def still_hold(module: nn.Module, facts: dict[str, Any]) -> bool:
+    parameters, attributes = module._parameters, module.__dict__
+    for name, value in facts.items():
+        now = fact(module, name) if name in parameters else attributes.get(name, MISSING)
+        if now is not value and (type(now) is not type(value) or now != value):
+            return False
+    return True
+
+
 def _check_code(function: Any, module: nn.Module) -> None:
     """State outside the module could change the formula after it has been traced."""
     if not isinstance(function, FunctionType):

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import operator
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +14,9 @@ from tegula.bench.harness import Result
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAMBA_130M = {"hidden_size": 768, "num_hidden_layers": 24, "state_size": 16, "vocab_size": 50280}
 _PROMPT, _SHORT_PROMPT, _STEPS = 512, 64, 16
-_ROUNDS = 3
+_TINY = ("gemma2", "mixtral", "mamba", "mamba2", "qwen3_next")
+# A tie can be told from a loss only over many rounds, so quick work gets more of them.
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_A_ROW = 3, 21, 3
 _NO_SLOWER = 1
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.03}
 
@@ -21,7 +25,7 @@ Work = Callable[[Any], Any]
 
 def _ids(count: int, batch: int = 1) -> Any:
     torch = harness.peer("torch")
-    return torch.randint(1000, (batch, count), generator=torch.Generator().manual_seed(0))
+    return torch.randint(96, (batch, count), generator=torch.Generator().manual_seed(0))
 
 
 def _prompt(count: int) -> Work:
@@ -71,8 +75,12 @@ def _compare(label: str, work: Work, ours: Any, stock: Any, target: float | None
         with harness.peer("torch").inference_mode():
             outputs[model] = work(model)
 
-    peers = {"transformers": functools.partial(run, stock)}
-    result = harness.compare(label, functools.partial(run, ours), peers, target, rounds=_ROUNDS)
+    runs = [functools.partial(run, model) for model in (ours, stock)]
+    # Both sides run on torch's threads, so neither waits for the other's to fall asleep.
+    own, theirs = harness.in_turns(runs, _LEAST_ROUNDS, pause=0)
+    if more := min(_MOST_ROUNDS - _LEAST_ROUNDS, int(_SECONDS_A_ROW / (own[-1] + theirs[-1]))):
+        own, theirs = map(operator.add, (own, theirs), harness.in_turns(runs, more, pause=0))
+    result = harness.result_of(label, "transformers", own, theirs, target)
     harness.check(label, outputs[ours], outputs[stock], _TOLERANCES[str(stock.dtype).removeprefix("torch.")])
     return result
 
@@ -101,7 +109,6 @@ def mamba_prompt() -> Result:
 
 
 def nf4_decoding() -> Result:
-
     library = harness.peer("transformers")
     harness.peer("bitsandbytes"), harness.peer("accelerate")
     settings = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -122,11 +129,19 @@ def listed(name: str, dtype: str) -> Iterator[Result]:
         yield _compare(f"{name.partition('/')[2]} {dtype}, {label}", work, ours, stock, _NO_SLOWER)
 
 
+def tiny(family: str, dtype: str) -> Iterator[Result]:
+    stock = harness.peer("tegula.bench.tiny_models").tiny(family, getattr(harness.peer("torch"), dtype))
+    ours = _accelerated(stock)
+    for label, work in {f"{_SHORT_PROMPT} tokens": _prompt(_SHORT_PROMPT), "decoding": _decode}.items():
+        yield _compare(f"tiny {family} {dtype}, {label}", work, ours, stock, _NO_SLOWER)
+
+
 def run() -> Iterator[Result]:
     harness.peer("transformers").logging.disable_progress_bar()
     yield bfloat16_prompt()
     yield mamba_prompt()
-    for name in _LISTED:
-        for dtype in _TOLERANCES:
-            yield from listed(name, dtype)
+    for name, dtype in itertools.product(_LISTED, _TOLERANCES):
+        yield from listed(name, dtype)
+    for family, dtype in itertools.product(_TINY, _TOLERANCES):
+        yield from tiny(family, dtype)
     yield nf4_decoding()
