@@ -8,8 +8,9 @@ import pytest
 
 from tegula import dispatch
 from tegula.compiler import dtypes
-from tegula.dispatch import Band, InvalidCall, Sampler, selection
+from tegula.dispatch import Band, InvalidCall, Sampler, running, selection
 from tegula.dispatch.calls import describe, kind_of
+from tegula.runtime import routine
 from tegula.runtime.arrays import Spec
 
 OPS = sorted(dispatch.ops())
@@ -168,3 +169,19 @@ def test_every_op_is_documented_and_costed(op):
 def test_no_kernel_s_name_hides_a_solution_that_has_other_kernels(op):
     names = {kernel.name for kernel in dispatch.kernels(op)}
     assert [k.name for k in dispatch.kernels(op) if k.solution in names - {k.name}] == []
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_recurring_call_follows_its_arguments(op):
+    """From some call on, a recording of its launches runs in place of the kernel's Python."""
+    function = dispatch.ops()[op]
+
+    def results(seed):
+        sample = next(iter(function.definition.samples(Sampler(np.random.default_rng(seed)))))
+        found = running.as_outputs(function(**sample)) + tuple(map(sample.get, function.definition.mutates))
+        return [each.tobytes() for each in found if each is not None]
+
+    first = results(0), results(1)
+    for _ in range(routine.CALLS_BEFORE_RECORDING):
+        results(2)
+    assert (results(0), results(1)) == first and first[0] != first[1]

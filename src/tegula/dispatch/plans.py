@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from tegula.dispatch import placement, profiling, running, selection, tuning
-from tegula.dispatch.calls import Code, InvalidCall, InvalidDType, is_tensor, show, suggestion
+from tegula.dispatch.calls import Code, InvalidCall, InvalidDType, is_tensor, kind_of, show, suggestion
 from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
@@ -42,6 +42,10 @@ def _viewed(value: Any) -> Any:
     if value.requires_grad:
         value = value.detach()
     return value.numpy() if value.itemsize > 1 else as_numpy(value, "an argument")
+
+
+def _all_viewed(arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple([_viewed(x) for x in arguments]), named and {name: _viewed(x) for name, x in named.items()}
 
 
 class Plan:
@@ -81,12 +85,14 @@ class Plan:
             )
             self._check_values = self._check_values and placement.checking_on_host(self._check_values)
         self._surprise = self._surprise_of(chosen, expect)
-        self._is_plain = not (self._surprise or self._is_empty or definition.check_values)
-        self._is_plain &= self._kernel.capturable
+        self._is_plain = self._kernel.capturable and not (self._surprise or self._is_empty)
         # A plugin's Python may do more than launch, and in-place ops always overlap their arguments.
         is_built_in = getattr(self._kernel.function, "__module__", "").startswith("tegula.ops.")
         is_repeatable = self._is_plain and is_built_in and platform.device == devices.HOST
         self._routine = Routine() if is_repeatable and not self._mutated else None
+        # All that built-in ops check is indices and counts.
+        if is_built_in and not any(kind_of(x).startswith(("int", "uint")) for x in call.tensors.values()):
+            self._check_values = None
         self._announce(chosen)
 
     def _surprise_of(self, chosen: Selection, expect: str | None) -> str | None:
@@ -160,6 +166,9 @@ class Plan:
                     raise ArgumentError(f"{self._call.op}: `{own or 'out'}` overlaps `{role}`")
 
     def run(self, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
+        if self._check_values:
+            checked = _all_viewed(arguments, named) if self._has_torch else (arguments, named)
+            self._check_values(*checked[0], **checked[1])
         if self._mutated:
             values = (*arguments, *named.values())
             out = running.as_result(tuple([values[place] for place in self._mutated]))
@@ -177,8 +186,7 @@ class Plan:
         self, arguments: Any, named: Any, outputs: tuple[Any, ...], are_given: bool, routine: Routine | None
     ) -> None:
         if self._has_torch:
-            arguments = tuple([_viewed(x) for x in arguments])
-            named = named and {name: _viewed(x) for name, x in named.items()}
+            arguments, named = _all_viewed(arguments, named)
             outputs = tuple([_viewed(x) for x in outputs])
         if are_given:
             self._check_overlap(outputs, (*arguments, *named.values()))
@@ -201,8 +209,6 @@ class Plan:
         call, kernel = self._call, self._kernel
         if self._surprise:
             warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER + 1)
-        if self._check_values:
-            self._check_values(*arguments, **named)
         if self._is_empty:
             return
         if not kernel.capturable:

@@ -73,7 +73,7 @@ def attention(dtype: Any, queries: int, keys: int, width: int, is_fused: bool) -
     if dtype in EMULATED:
         return work >= (1 << 21 if is_fused and queries > 1 else 1 << 17)
     if is_fused:
-        return work >= 1 << 23 and queries >= 64 and _beats_float32(dtype)
+        return work >= 1 << 21 and queries >= 32 and _beats_float32(dtype)
     # Eager attention takes a dozen steps. Each step of decoding has a new shape, whose plan would cost more.
     least = 1 << 23 if torch.is_grad_enabled() else 1 << 17
     return work >= least and queries >= 16 and dtype is torch.float32

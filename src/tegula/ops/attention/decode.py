@@ -152,7 +152,8 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     # A core reads a few streams faster than one, so that run is cut up, or else two long heads are paired.
     is_one_run, row_bytes = abs(head_stride) < abs(key_stride), sizes["D"] * k.itemsize
     has_small_groups = sizes["Hq"] <= 4 * sizes["Hkv"]
-    most = _MAX_HEADS if is_one_run else 2 if has_small_groups and row_bytes >= _BURST_BYTES else 1
+    is_paired = has_small_groups and row_bytes >= _BURST_BYTES // (2 if sizes["Hq"] == sizes["Hkv"] else 1)
+    most = _MAX_HEADS if is_one_run else 2 if is_paired else 1
     heads = max(each for each in range(1, most + 1) if sizes["Hkv"] % each == 0)
     # Enough parts that every thread gets the same number of blocks, and can take over some of a slow one's.
     blocks = sizes["B"] * sizes["Hkv"] // heads * sizes["Sq"]
@@ -160,10 +161,10 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     even *= _BLOCKS_A_THREAD if count > 1 and blocks <= count else 1
     parts = max(1, min(even, sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
     parts -= parts % count if parts > count else 0
-    piece = 16 if row_bytes <= 256 else 8 // (1 if is_one_run else heads)
+    piece = (16 if row_bytes <= 256 or not has_small_groups else 8) // (1 if is_one_run else heads)
     streams = min(_STREAMS, views.power_of_two(max(1, row_bytes // 128))) if is_one_run else 1
     # Many queries for each key leave time for longer bursts, which cost fewer instructions.
-    burst = _BURST_BYTES * (1 if has_small_groups else 4)
+    burst = _BURST_BYTES * (1 if has_small_groups else 16)
     ways = views.power_of_two(max(1, piece * row_bytes // burst))
     return [
         {"parts": each, "heads": heads, "piece": piece, "ways": cuts, "streams": streams}

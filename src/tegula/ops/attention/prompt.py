@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Precision
+from tegula.dispatch import Call, Precision
 from tegula.ops import activations, loading, tile_kernel
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
+
+# Fetching the keys and values once more costs as much as so many queries.
+_TILE_OVERHEAD = 10
 
 
 class Queries(NamedTuple):
@@ -99,15 +102,21 @@ def _run(
     _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)
 
 
+def _configs(call: Call) -> list[dict[str, Any]]:
+    """A tile's spare queries and keys cost as much as real ones."""
+    queries = min(
+        (64, 48, 32, 16), key=lambda size: ct.cdiv(call.sizes["Sq"], size) * (size + _TILE_OVERHEAD)
+    )
+    keys = next((size for size in (32, 48) if call.sizes["Sk"] <= size), 64)
+    shapes = dict.fromkeys([(queries, keys), (64, 64), (48, 48), (32, 96)])
+    return [{"queries": queries, "keys": keys} for queries, keys in shapes]
+
+
 paged.register_both(
     "tile_prompt",
     efficiency=lambda call, platform: 0.75 * min(1, max(1, call.sizes["Sq"]) / 32),
     regimes=["prompt"],
-    configs=lambda call: [
-        {"queries": 64, "keys": 64},
-        {"queries": 48, "keys": 48},
-        {"queries": 32, "keys": 96},
-    ],
+    configs=_configs,
     precision=tile_kernel.float32_rounding(invariant=True, bound=2e-5),
 )(_run)
 paged.register_both(
