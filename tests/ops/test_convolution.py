@@ -6,7 +6,7 @@ from ops.oracles import KERNELS, VIEWS, assert_close, assert_strides_do_not_matt
 
 import tegula
 from tegula import ops
-from tegula.ops.convolution import kernels
+from tegula.ops.convolution import kernels, planar
 
 BOTH = pytest.mark.parametrize("op", [ops.conv2d, ops.conv_transpose2d], ids=lambda op: op.name)
 
@@ -51,6 +51,22 @@ def test_named_padding_matches_torch_on_an_even_kernel_without_a_batch(kernel, p
 def test_a_single_tap_on_planar_groups_matches_torch(padding, rng, need):
     arrays = map(rng.standard_normal, ((2, 262, 15, 17), (270, 131, 1, 1), 270))
     assert_matches_torch(need.module("torch"), ops.conv2d, *arrays, padding=padding, groups=2)
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("seed", range(24))
+def test_few_channels_in_planes_match_torch(seed, rng, need, monkeypatch):
+    groups, inputs, outputs = (int(rng.choice(sizes)) for sizes in ((1, 5), (2, 3, 16), (1, 2, 3, 8)))
+    options = {
+        name: tuple(rng.integers(low, high, 2).tolist())
+        for name, low, high in (("stride", 1, 4), ("padding", 0, 5), ("dilation", 1, 3))
+    }
+    x = rng.standard_normal((int(rng.integers(1, 4)), groups * inputs, *rng.integers(30, 70, 2)))
+    arrays = map(rng.standard_normal, ((groups * outputs, inputs, *rng.integers(2, 6, 2)), groups * outputs))
+    x, calls, correlate = channels_last(x) if groups > 1 and seed % 2 else x, [], planar.correlate
+    monkeypatch.setattr(planar, "correlate", lambda *arguments: calls.append(1) or correlate(*arguments))
+    assert_matches_torch(need.module("torch"), ops.conv2d, x, *arrays, groups=groups, **options)
+    assert calls
 
 
 def test_padding_past_32_bit_offsets_reads_as_zeros():
@@ -103,11 +119,12 @@ def test_a_captured_call_sees_new_images_and_weights(op, rng):
     assert_close(y, op(x, weight, stride=2, padding=1, kernel="reference"))
 
 
+@pytest.mark.parametrize("side", [5, 12])
 @pytest.mark.parametrize("groups", [1, 3])
-def test_the_interpreter_finds_every_unchecked_access_inside_its_array(groups, rng, monkeypatch):
+def test_the_interpreter_finds_every_unchecked_access_inside_its_array(groups, side, rng, monkeypatch):
     monkeypatch.setenv("TEGULA_BACKEND", "interpreter")
     arguments = (
-        rng.standard_normal((2, 3, 5, 6)),
+        rng.standard_normal((2, 3, side, side + 1)),
         rng.standard_normal((3, 3 // groups, 3, 3)),
         None,
         2,

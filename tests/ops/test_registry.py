@@ -1,6 +1,7 @@
 """What holds for every op. The registry drives these tests, so a new op needs no change here."""
 
 import functools
+import itertools
 import random
 
 import numpy as np
@@ -177,7 +178,7 @@ def test_a_recurring_call_follows_its_arguments(op):
     function = dispatch.ops()[op]
 
     def results(seed):
-        sample = next(iter(function.definition.samples(Sampler(np.random.default_rng(seed)))))
+        _, sample = itertools.islice(function.definition.samples(Sampler(np.random.default_rng(seed))), 2)
         found = running.as_outputs(function(**sample)) + tuple(map(sample.get, function.definition.mutates))
         return [each.tobytes() for each in found if each is not None]
 

@@ -1,6 +1,5 @@
 """The convolution of images, as `torch.nn.functional.conv2d` defines it."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,33 +10,31 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Precision, Problem, Sampler
 from tegula.ops import contracts, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
-from tegula.ops.convolution import contract, kernels, single_tap, winograd
+from tegula.ops.convolution import contract, kernels, planar, single_tap, winograd
 from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
-from tegula.runtime.arrays import Spec
 
 
-def _geometry(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> tuple[list[Axis], list[int]]:
-    """The two axes, and the output's height and width."""
+def _axes(taps: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
     strides, dilations = pair("stride", stride, 1), pair("dilation", dilation, 1)
-    reaches = [(taps - 1) * step for taps, step in zip(weight.shape[2:], dilations, strict=True)]
     if isinstance(padding, str):
         contracts.choice("padding", padding, ("same", "valid"))
         if padding == "same" and strides != (1, 1):
             raise InvalidCall(Code.ARGUMENT, f"`stride` must be 1 when `padding` is 'same', got {stride}")
-        margins = reaches if padding == "same" else [0, 0]
+        pairs = zip(taps, dilations, strict=True)
+        padding = tuple((count - 1) * step // 2 for count, step in pairs) if padding == "same" else (0, 0)
     else:
-        margins = [2 * side for side in pair("padding", padding)]
-    axes = [Axis(strides[place], margins[place] // 2, dilations[place]) for place in (0, 1)]
-    return axes, [
-        (x.shape[place - 2] + margins[place] - reaches[place] - 1) // strides[place] + 1 for place in (0, 1)
+        padding = pair("padding", padding)
+    return list(map(Axis, strides, padding, dilations))
+
+
+def _plane(x: Any, weight: Any, axes: list[Axis], padding: Any) -> list[int]:
+    """The output's height and width."""
+    if padding == "same":
+        return list(x.shape[-2:])
+    return [
+        (size + 2 * axis.padding - (taps - 1) * axis.dilation - 1) // axis.stride + 1
+        for size, taps, axis in zip(x.shape[-2:], weight.shape[2:], axes, strict=True)
     ]
-
-
-@functools.lru_cache(1024)
-def _axes(shape: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
-    """For settings that the contract has accepted."""
-    weight = Spec(shape, np.float32)
-    return _geometry(weight, weight, stride, padding, dilation)[0]
 
 
 def _reference(
@@ -49,7 +46,8 @@ def _reference(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Array:
-    axes, plane = _geometry(x, weight, stride, padding, dilation)
+    axes = _axes(weight.shape[2:], stride, padding, dilation)
+    plane = _plane(x, weight, axes, padding)
     margins = [(0, 0)] * (x.ndim - 2) + [(axis.padding, axis.padding + 1) for axis in axes]
     padded = grouped(np.pad(x.astype(np.float64), margins), -3, groups)
     y = np.zeros((*x.shape[:-3], groups, len(weight) // groups, *plane))
@@ -92,7 +90,7 @@ def conv2d(
     `padding` may be "same" or "valid". An `x` with channels-last strides gives such a result, and is fastest.
     """
     contract.check_operands(x, weight, groups)
-    plane = _geometry(x, weight, stride, padding, dilation)[1]
+    plane = _plane(x, weight, _axes(weight.shape[2:], stride, padding, dilation), padding)
     channels = weight.shape[1] * groups, weight.shape[0]
     return contract.problem(x, weight, bias, channels, plane, plane[0] * plane[1])
 
@@ -111,11 +109,13 @@ def _run(
     *,
     out: Array,
 ) -> None:
-    axes = _axes(weight.shape, stride, padding, dilation)
+    axes = _axes(weight.shape[2:], stride, padding, dilation)
     x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
     weight = grouped(weight, 0, groups)
     if weight.shape[3:] == (1, 1) and axes[0].padding == axes[1].padding == 0:
         single_tap.correlate(out, x, weight, bias, axes)
+    elif planar.suits(out, weight, axes):
+        planar.correlate(out, x, weight, bias, axes)
     else:
         kernels.correlate(out, x, weight, bias, axes)
 
@@ -141,6 +141,6 @@ def _run_winograd(
     *,
     out: Array,
 ) -> None:
-    axes = _axes(weight.shape, stride, padding, dilation)
+    axes = _axes(weight.shape[2:], stride, padding, dilation)
     x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
     winograd.correlate(out, kernels.channels_last(x), weight, bias, axes)

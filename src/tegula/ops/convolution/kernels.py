@@ -32,7 +32,7 @@ def _rearrange(out: ct.Partition, source: ct.Array) -> None:
     out.store(ct.load(source, out.index, out.tile_shape))
 
 
-def _move(out: Array, source: Array) -> None:
+def move(out: Array, source: Array) -> None:
     """Copies `[N, H, W, C]`, in tiles that suit a change of layout."""
     if is_flat(out, 1) and is_flat(source, 1):
         out, source = (array.reshape(len(array), 1, -1, array.shape[3]) for array in (out, source))
@@ -50,7 +50,7 @@ def channels_last(x: Array) -> Array:
     if image.flags.c_contiguous:
         return image
     dense = np.empty(image.shape, x.dtype, like=x)
-    _move(dense, image)
+    move(dense, image)
     return dense
 
 
@@ -65,7 +65,7 @@ def _with_margins(x: Array, margins: list[int]) -> Array:
     shape = images, height + 2 * above + 1, width + 2 * before + 1, channels
     framed = np.empty(shape, x.dtype, like=x)
     _clear(ct.partition(framed.reshape(-1), 4096))
-    _move(framed[:, above : above + height, before : before + width], x.transpose(0, 2, 3, 1))
+    move(framed[:, above : above + height, before : before + width], x.transpose(0, 2, 3, 1))
     return framed
 
 
@@ -75,7 +75,14 @@ def _taps_first(weight: Array) -> Array:
     if ordered.flags.c_contiguous:
         return ordered
     dense = np.empty(ordered.shape, weight.dtype, like=weight)
-    _rearrange(ct.partition(dense, (1, 8, 1, 1, 256)), ordered)
+    groups, outputs, high, wide, channels = ordered.shape
+    if is_flat(ordered, 2) and not gpu.runs(weight):
+        # With the taps on one axis, a filter is read in runs and turned in registers.
+        shape = groups, outputs, high * wide, channels
+        tile = 1, 1, min(high * wide, 256), channels if channels <= 4 else 64 if channels <= 64 else 256
+        _rearrange(ct.partition(dense.reshape(shape), tile), ordered.reshape(shape))
+    else:
+        _rearrange(ct.partition(dense, (1, 8, 1, 1, 256)), ordered)
     return dense
 
 
@@ -283,4 +290,4 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
         result = np.empty(out.shape, out.dtype, like=out)
     multiply(result, x, weight, bias, axes)
     if not fits:
-        _move(out, result)
+        move(out, result)

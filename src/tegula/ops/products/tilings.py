@@ -1,6 +1,8 @@
 """Chooses the output tile of a float product."""
 
+import functools
 import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import tegula.tile as ct
@@ -16,9 +18,20 @@ _WIDTHS, _WIDTH_OVERHEAD = (1024, 768, 512, 384, 256, 128), 128
 
 
 def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int]]:
-    """Best first: large tiles waste least, but small ones share out evenly among threads."""
-    count = threads.get_num_threads()
+    return by_finishing_time(_TILES, rows, columns, batches)
 
+
+def by_finishing_time(
+    tiles: Sequence[tuple[int, int]], rows: int, columns: int, batches: int
+) -> list[tuple[int, int]]:
+    """Best first: large tiles waste least, but small ones share out evenly among threads."""
+    return _ranked(tiles, rows, columns, batches, threads.get_num_threads())
+
+
+@functools.lru_cache(1024)
+def _ranked(
+    tiles: Sequence[tuple[int, int]], rows: int, columns: int, batches: int, count: int
+) -> list[tuple[int, int]]:
     def finishing_time(tile: tuple[int, int]) -> float:
         down, across = ct.cdiv(rows, tile[0]), ct.cdiv(columns, tile[1])
         if batches * down * across > _MANY_BLOCKS:
@@ -32,7 +45,7 @@ def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int
                 heapq.heapreplace(busy, busy[0] + (height + _ROW_OVERHEAD) * (width + _COLUMN_OVERHEAD))
         return max(busy)
 
-    return sorted(_TILES, key=finishing_time)
+    return sorted(tiles, key=finishing_time)
 
 
 def flat_tile(rows: int) -> tuple[int, int]:
