@@ -6,6 +6,8 @@ from typing import NamedTuple
 import tegula.tile as ct
 from tegula.quant.layout import PANEL, PLANES, QUAD, UNIT, Fields, Layout
 
+_SCALES_AHEAD = 256
+
 
 class Block(NamedTuple):
     """`span` columns of one panel, as the right operand of a product."""
@@ -90,14 +92,21 @@ def load_block(
 def prefetch_block(
     layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile | int, span: int
 ) -> None:
-    """Panels follow each other in memory, so a turn past the end of one reaches into the next."""
+    """Panels follow each other in memory, so a turn past the end of one reaches into the next.
+
+    The scales move slowly, and so are fetched a few cache lines further ahead.
+    """
     sizes = _part_sizes(layout, span)
     ct.prefetch(fields.codes, (panel, turn), (1, sizes[0]))
     if fields.high_codes is not None:
         ct.prefetch(fields.high_codes, (panel, turn), (1, sizes[1]))
     for field in ct.static_iter((fields.scales, fields.offsets)):
         if field is not None and layout.group <= span:
-            ct.prefetch(field, (panel, turn), (1, sizes[2]))
+            ct.prefetch(field, (panel, turn + _SCALES_AHEAD // sizes[2]), (1, sizes[2]))
+    for field in ct.static_iter((fields.super_scales, fields.super_offsets)):
+        if field is not None:
+            place = turn // max(1, layout.super_group // span) + _SCALES_AHEAD // 4 // sizes[4]
+            ct.prefetch(field, (panel, place), (1, sizes[4]))
 
 
 def dequantized(layout: Layout, block: Block) -> ct.Tile:
