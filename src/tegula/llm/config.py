@@ -12,6 +12,7 @@ import numpy as np
 from tegula.compiler.semantics import Array
 from tegula.errors import CheckpointError
 from tegula.quant import Checkpoint
+from tegula.quant.gguf_file import CONFIG_KEYS
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
@@ -30,15 +31,7 @@ _DEFAULTS = {
     "qwen2": {"sliding_window": 4096, "max_position_embeddings": 32768},
     "qwen3": {"sliding_window": 4096, "max_position_embeddings": 32768, "head_dim": 128},
 }
-_GGUF_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+_GGUF_KEYS = CONFIG_KEYS | {
     "rope_theta": "rope.freq_base",
     "rotary_dim": "rope.dimension_count",
 }

@@ -12,20 +12,13 @@ from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 from tegula.errors import CheckpointError, TegulaWarning
 from tegula.quant import Checkpoint, PackedWeight
+from tegula.quant.gguf_file import CONFIG_KEYS
 from tegula.torch import pieces
 from tegula.torch.packed import as_tensor
 
 # transformers reads these too, but takes seconds over it, and drops their head size and rope scaling.
 _FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
-_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+_KEYS = CONFIG_KEYS | {
     "moe_intermediate_size": "expert_feed_forward_length",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
