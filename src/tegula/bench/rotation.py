@@ -12,8 +12,8 @@ SIZE = 4096
 
 
 class Rotation:
-    def __init__(self, kind: str) -> None:
-        self.weight = PackedSpec((SIZE, SIZE), kind).example(np.random.default_rng(0))
+    def __init__(self, kind: str, shape: tuple[int, int] = (SIZE, SIZE)) -> None:
+        self.weight = PackedSpec(shape, kind).example(np.random.default_rng(0))
         self.file_bytes = sum(array.nbytes for array in self.weight.export().values())
         self.count = -(-OUT_OF_CACHE_BYTES // self.file_bytes)
         slabs = Slabs()
@@ -21,7 +21,7 @@ class Rotation:
         self._dense = self.weight.dequantize()
 
     def rows(self, count: int) -> Array:
-        return np.random.default_rng(count).standard_normal((count, SIZE), np.float32)
+        return np.random.default_rng(count).standard_normal((count, self.weight.shape[1]), np.float32)
 
     def expected(self, x: Array) -> Array:
         return np.asarray(x @ self._dense.T)

@@ -165,3 +165,20 @@ def test_a_scaled_group_too_large_for_int32_does_not_wrap(table, backend, rng):
     out = np.empty((2, 16), np.float32)
     ct.launch(None, (1,), scaled_words, (out, x, y, table))
     np.testing.assert_allclose(out, x.astype(float) @ (y if table is None else np.array(table)[y % 16]), 1e-6)
+
+
+@ct.kernel
+def chosen_rows(out: ct.Partition, x, starts, y, is_checked: ct.Constant[bool]):
+    height, width = out.tile_shape
+    places = ct.load(starts, out.index[0], height)[:, None] + ct.arange(40, dtype=ct.int32)[None, :]
+    rows = ct.gather(x, places, check_bounds=is_checked)
+    out.store(ct.mma(rows, ct.load(y, (0, out.index[1]), (40, width)), ct.zeros(out.tile_shape, ct.float32)))
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+@pytest.mark.parametrize("tile", [(20, 48), (20, 2)], ids=str)
+def test_gathered_rows_may_overlap_and_come_in_any_order(tile, is_checked, rng):
+    x, y = (guarded(rng.integers(-8, 9, shape).astype(np.float32)) for shape in (300, (40, 50)))
+    starts, out = rng.integers(0, 261, 33, np.int32), guarded(np.empty((33, 50), np.float32))
+    launch_on("cpu", chosen_rows, (ct.partition(out, tile), x, starts, y, is_checked), None)
+    np.testing.assert_array_equal(out, x[starts[:, None] + np.arange(40)] @ y)

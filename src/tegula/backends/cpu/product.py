@@ -40,11 +40,18 @@ class Product:
         last = len(value.shape) - 1
         return int(layout.cheapest_axis(self.tiles.plan, value, last, self.tiles.target.lanes()) != last - 1)
 
+    def _is_gathered_by_rows(self, value: Value) -> bool:
+        """An unmasked gather of whole runs along K can be read in place, through a pointer for each row."""
+        if value is not self.x or value.kind != "gather" or value.operands[2].constant is not True:
+            return False
+        run = along(layout.origin(value), len(value.shape) - 1, self.depth)
+        return layout.lane_steps(value.operands[1], run) == tuple(range(self.depth))
+
     def staged(self, value: Value, needs: Sequence[Val | None], element: Ty | None = None) -> Source:
         """An operand that is read many times: it is copied to memory unless it is there already."""
         own = register_type(value.dtype)
         element = element or own
-        if self.is_plain(value) and element.bits == own.bits:
+        if (self.is_plain(value) or self._is_gathered_by_rows(value)) and element.bits == own.bits:
             return self.matrix(value)
         shape, read = value.shape[-2:], self.matrix(value)
         buffer = self.tiles.allocate(element, shape)

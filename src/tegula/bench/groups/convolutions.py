@@ -22,20 +22,24 @@ class Layer(NamedTuple):
     outputs: int
     taps: int = 1
     stride: int = 1
+    batch: int = _BATCH
 
     def __str__(self) -> str:
         return f"{self.taps}x{self.taps}/{self.stride}, {self.inputs} to {self.outputs}, side {self.side}"
 
     @property
     def flops_and_bytes(self) -> tuple[int, int]:
-        pixels, weights = _BATCH * (self.side // self.stride) ** 2, self.inputs * self.outputs * self.taps**2
-        elements = _BATCH * self.side**2 * self.inputs + weights + pixels * self.outputs
+        pixels, weights = (
+            self.batch * (self.side // self.stride) ** 2,
+            self.inputs * self.outputs * self.taps**2,
+        )
+        elements = self.batch * self.side**2 * self.inputs + weights + pixels * self.outputs
         return 2 * pixels * weights, 4 * elements
 
 
-def resnet50() -> list[Layer]:
+def _resnet50(image_side: int) -> list[Layer]:
     """Its 23 distinct shapes."""
-    layers, side, inputs = [Layer(224, 3, 64, 7, 2)], 56, 64
+    layers, side, inputs = [Layer(image_side, 3, 64, 7, 2)], image_side // 4, 64
     for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
         layers += [Layer(side, inputs, width), Layer(side, width, width, 3, stride)]
         layers.append(Layer(side, inputs, 4 * width, 1, stride))
@@ -51,7 +55,7 @@ def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
     x, weight = (
         torch.randn(shape, generator=generator).contiguous(memory_format=memory_format)
         for shape in (
-            (_BATCH, layer.inputs, layer.side, layer.side),
+            (layer.batch, layer.inputs, layer.side, layer.side),
             (layer.outputs, layer.inputs, layer.taps, layer.taps),
         )
     )
@@ -74,7 +78,8 @@ def compare(layer: Layer) -> list[Result]:
     ]
 
 
-def run() -> Iterator[Result]:
-    results = zip(*map(compare, resnet50()), strict=True)
+def run(batch: int = _BATCH, side: int = 224) -> Iterator[Result]:
+    results = zip(*(compare(layer._replace(batch=batch)) for layer in _resnet50(side)), strict=True)
     for layout, own in zip(_LAYOUTS, results, strict=True):
-        yield harness.geometric_mean(f"ResNet-50's convolutions, batch {_BATCH}, {layout}", own, _TARGET)
+        work = f"ResNet-50's convolutions, {batch}x{side}x{side}, {layout}"
+        yield harness.geometric_mean(work, own, _TARGET)

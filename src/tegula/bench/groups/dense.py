@@ -10,6 +10,7 @@ import numpy as np
 from tegula import ops, quant
 from tegula.bench import harness
 from tegula.bench.harness import Result, normal
+from tegula.compiler.semantics import Array
 from tegula.runtime.arrays import as_torch
 
 _SIZE = 4096
@@ -22,21 +23,34 @@ def _is_native(torch: Any, dtype: str) -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
 
 
-def run() -> Iterator[Result]:
-    torch = harness.peer("torch")
-    weight = normal((_SIZE, _SIZE))
-    packed = quant.pack(weight)
-    for rows, target in ((512, 0.95), (16, 1.7)):
-        x, out, expected = normal((rows, _SIZE)), *np.empty((2, rows, _SIZE), np.float32)
-        peers = {
-            "NumPy": partial(np.matmul, x, weight.T, out=expected),
-            "torch": partial(torch.mm, as_torch(x), as_torch(weight).T, out=as_torch(expected)),
-        }
-        work = f"f32 linear, packed, {rows}x{_SIZE}x{_SIZE}"
-        result = harness.compare(work, partial(ops.linear, x, packed, out=out), peers, target)
-        harness.check(work, out, expected, 1e-5)
-        yield result.doing(2 * rows * weight.size, weight.nbytes + 2 * x.nbytes)
+def _against_blas(work: str, ours: Any, a: Array, b: Array, target: float | None, rounds: int) -> Result:
+    """`ours` computes `a @ b` into its `out`."""
+    torch, (out, expected) = harness.peer("torch"), np.empty((2, len(a), b.shape[1]), np.float32)
+    peers = {
+        "NumPy": partial(np.matmul, a, b, out=expected),
+        "torch": partial(torch.mm, as_torch(a), as_torch(b), out=as_torch(expected)),
+    }
+    result = harness.compare(work, partial(ours, out=out), peers, target, rounds=rounds)
+    harness.check(work, out, expected, 1e-5)
+    return result.doing(2 * len(a) * b.size, a.nbytes + b.nbytes + out.nbytes)
 
+
+def packed(rows: int, columns: int, depth: int, target: float | None = None, rounds: int = 3) -> Result:
+    x, weight = normal((rows, depth)), normal((columns, depth))
+    work, ours = f"f32 linear, packed, {rows}x{columns}x{depth}", partial(ops.linear, x, quant.pack(weight))
+    return _against_blas(work, ours, x, weight.T, target, rounds)
+
+
+def matmul(rows: int, columns: int, depth: int) -> Result:
+    a, b = normal((rows, depth)), normal((depth, columns))
+    return _against_blas(f"{rows}x{columns}x{depth}", partial(ops.matmul, a, b), a, b, None, 3)
+
+
+def run() -> Iterator[Result]:
+    for rows, target in ((512, 0.95), (16, 1.7)):
+        yield packed(rows, _SIZE, _SIZE, target, harness.ROUNDS)
+
+    torch, weight = harness.peer("torch"), normal((_SIZE, _SIZE))
     for dtype, name in ((ml_dtypes.bfloat16, "bf16"), (np.float16, "f16")):
         x, half = normal((512, _SIZE)).astype(dtype), weight.astype(dtype)
         left, right, work = as_torch(x), as_torch(half), f"{name} linear, 512x{_SIZE}x{_SIZE}"
@@ -50,14 +64,5 @@ def run() -> Iterator[Result]:
         else:
             yield harness.compare(work, ours, {"torch": direct}, 5, rounds=3)
 
-    squares = []
-    for size in _MATMUL_SIZES:
-        (a, b), (out, expected) = normal((2, size, size)), np.empty((2, size, size), np.float32)
-        peers = {
-            "NumPy": partial(np.matmul, a, b, out=expected),
-            "torch": partial(torch.mm, as_torch(a), as_torch(b), out=as_torch(expected)),
-        }
-        result = harness.compare(f"size {size}", partial(ops.matmul, a, b, out=out), peers, None, rounds=3)
-        squares.append(result.doing(2 * size**3, 3 * a.nbytes))
-        harness.check(f"matmul of size {size}", out, expected, 1e-5)
+    squares = [matmul(size, size, size) for size in _MATMUL_SIZES]
     yield harness.geometric_mean(f"f32 matmul, sizes {_MATMUL_SIZES[0]} to {_MATMUL_SIZES[-1]}", squares, 0.9)

@@ -9,7 +9,7 @@ import numpy as np
 from tegula import dispatch
 from tegula.bench import harness, quantized_peers
 from tegula.bench.harness import Result
-from tegula.bench.rotation import SIZE, Rotation
+from tegula.bench.rotation import Rotation
 from tegula.ops.products.integers import INT8_ERROR
 from tegula.quant import layout
 
@@ -17,17 +17,11 @@ KINDS = ("q4_0", "q4_k", "q6_k", "q8_0")
 
 
 def measure(kind: str, rotation: Rotation, rows: int) -> Result:
+    weight, x = rotation.weight, rotation.rows(rows)
+    (columns, depth), expected = weight.shape, rotation.expected(x)
+    work, out = f"{kind} linear, {rows}x{columns}x{depth}, int8", np.empty((rows, columns), np.float32)
     # A prompt's product is bound by arithmetic, so one weight is enough there.
-    x, out, copies = (
-        rotation.rows(rows),
-        np.empty((rows, SIZE), np.float32),
-        rotation.count if rows < 32 else 1,
-    )
-    weight, expected, work = (
-        rotation.weight,
-        rotation.expected(x),
-        f"{kind} linear, {rows}x{SIZE}x{SIZE}, int8",
-    )
+    copies = rotation.count if rows < 32 else 1
     with contextlib.ExitStack() as stack, dispatch.policy(max_error=INT8_ERROR):
         start = partial(quantized_peers.ggml, x, weight.export()["blocks"], kind, copies)
         peers = {"ggml": stack.enter_context(start(repack=False))}
@@ -39,15 +33,14 @@ def measure(kind: str, rotation: Rotation, rows: int) -> Result:
                 x, parts.codes, parts.scales, weight.layout.bits, copies
             )
         target = 1.2 if rows == 1 else 1.1 if kind == "q4_k" else 1.3
-        ours, streamed = (
-            partial(rotation.multiply, x, out, copies),
-            copies * rotation.file_bytes if rows == 1 else 0,
-        )
+        ours = partial(rotation.multiply, x, out, copies)
+        streamed = copies * rotation.file_bytes if rows == 1 else 0
         result = harness.compare(work, ours, peers, target, rounds=5, or_streaming=streamed)
         for name, product in peers.items():
             harness.check(f"{work}, by {name}", product(), expected, 2 * INT8_ERROR)
     harness.check(work, out, expected, INT8_ERROR)
-    return result.per(copies).doing(2 * rows * SIZE**2, rotation.file_bytes + 2 * x.nbytes, integers=True)
+    moved = rotation.file_bytes + x.nbytes + out.nbytes
+    return result.per(copies).doing(2 * x.size * columns, moved, integers=True)
 
 
 def run() -> Iterator[Result]:
