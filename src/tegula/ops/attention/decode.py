@@ -23,6 +23,7 @@ _KEYS_WORTH_SPLITTING, _BLOCKS_A_THREAD = 256, 4
 _MAX_PARTS, _MAX_HEADS, _KEYS_A_TURN = 32, 8, 64
 # A core tracks only some twenty cache misses at once, so prefetches come in short bursts between products.
 _BURST_BYTES, _NARROWEST_STRIP, _STREAMS = 512, 16, 4
+_SHORT_ROW_BYTES = 256
 
 
 class _Shape(NamedTuple):
@@ -152,7 +153,8 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     # A core reads a few streams faster than one, so that run is cut up, or else two long heads are paired.
     is_one_run, row_bytes = abs(head_stride) < abs(key_stride), sizes["D"] * k.itemsize
     has_small_groups = sizes["Hq"] <= 4 * sizes["Hkv"]
-    is_paired = has_small_groups and row_bytes >= _BURST_BYTES // (2 if sizes["Hq"] == sizes["Hkv"] else 1)
+    is_long = has_small_groups and row_bytes > _SHORT_ROW_BYTES
+    is_paired = is_long or (sizes["Hq"] == sizes["Hkv"] and row_bytes == _SHORT_ROW_BYTES)
     most = _MAX_HEADS if is_one_run else 2 if is_paired else 1
     heads = max(each for each in range(1, most + 1) if sizes["Hkv"] % each == 0)
     # Enough parts that every thread gets the same number of blocks, and can take over some of a slow one's.
@@ -161,7 +163,7 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     even *= _BLOCKS_A_THREAD if count > 1 and blocks <= count else 1
     parts = max(1, min(even, sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
     parts -= parts % count if parts > count else 0
-    piece = (16 if row_bytes <= 256 or not has_small_groups else 8) // (1 if is_one_run else heads)
+    piece = (8 if is_long else 16) if is_one_run else 4 if is_long else 16 // heads
     streams = min(_STREAMS, views.power_of_two(max(1, row_bytes // 128))) if is_one_run else 1
     # Many queries for each key leave time for longer bursts, which cost fewer instructions.
     burst = _BURST_BYTES * (1 if has_small_groups else 16)

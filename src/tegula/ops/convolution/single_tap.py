@@ -10,7 +10,8 @@ from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.products import tilings
 
 _SMALLEST_PLANE = 128
-_PLANE_TILES = ((264, 208), (132, 208), (66, 208), (132, 112))
+# By the depth of a turn. A shallow product leaves room in the cache for longer runs of pixels.
+_PLANE_TILES = {64: ((264, 400), (132, 208), (66, 208)), 128: ((264, 208), (132, 208), (66, 208), (132, 112))}
 
 
 @ct.kernel
@@ -69,8 +70,9 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
     (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
     operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
     if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
-        on_cpu = tilings.by_finishing_time(_PLANE_TILES, outputs, pixels, images * groups)[0]
-        tile, depth = ((gpu.SIDE, gpu.SIDE), gpu.SPAN) if gpu.runs(out) else (on_cpu, 128)
+        depth = 64 if channels <= 64 else 128
+        on_cpu = tilings.by_finishing_time(_PLANE_TILES[depth], outputs, pixels, images * groups)[0]
+        tile, depth = ((gpu.SIDE, gpu.SIDE), gpu.SPAN) if gpu.runs(out) else (on_cpu, depth)
         tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, *tile))
         _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands, depth)
         return
