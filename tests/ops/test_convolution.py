@@ -69,6 +69,14 @@ def test_few_channels_in_planes_match_torch(seed, rng, need, monkeypatch):
     assert calls
 
 
+@pytest.mark.parametrize("channels", [3, 19, 24])
+def test_a_nan_reaches_only_the_outputs_that_see_it(channels):
+    x = channels_last(np.ones((1, channels, 6, 6)))
+    x[0, 0, 2, 3] = np.nan
+    y = ops.conv2d(x, np.ones((1, channels, 3, 3)), padding=1)
+    assert np.argwhere(np.isnan(y[0, 0])).tolist() == [[i, j] for i in (1, 2, 3) for j in (2, 3, 4)]
+
+
 def test_padding_past_32_bit_offsets_reads_as_zeros():
     x = np.ones((1, 4096, 1, 1))
     assert ops.conv2d(x, x, stride=2**20, padding=2**20).ravel().tolist() == [0] * 4 + [4096] + [0] * 4

@@ -103,9 +103,9 @@ def test_what_the_forward_reads_may_change_later(inference):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_replay_adds_the_offset_to_the_gain_as_it_is_now(dtype, inference):
+def test_a_repeated_call_adds_the_offset_to_the_gain_as_it_is_now(dtype, inference):
     stock, ours = (each.to(dtype) for each in pair(from_transformers("gemma", "GemmaRMSNorm")))
-    for x in torch.randn(6, 3, WIDTH).to(dtype):
+    for x in torch.randn(12, 3, WIDTH).to(dtype):
         stock.weight.data.mul_(-1), ours.weight.data.mul_(-1)
         torch.testing.assert_close(ours(x), stock(x))
 

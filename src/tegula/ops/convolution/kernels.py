@@ -144,11 +144,12 @@ def _patches(
             ]
             inside = loading.kept(inside)[:, None]
             for turn in range(ct.cdiv(run, depth)):
-                along, mask = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :], inside
-                if spans_taps:
+                along = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :]
+                mask: Any = True if is_framed else inside
+                if spans_taps and not is_framed:
                     mask &= _within((left * channels)[:, None] + along, across.inputs * channels)
                 mask = mask & (along < run) if is_ragged else mask
-                patch = ct.gather(image, starts + along, mask=None if is_framed else mask, check_bounds=False)
+                patch = ct.gather(image, starts + along, mask=mask, check_bounds=False)
                 filters = loading.matrix(weight, (group, panel, i, j, turn), (columns, depth), (1, 4))
                 total = ct.mma(patch.astype(working), filters.transpose().astype(working), total)
     out.store(total.astype(out.dtype).reshape(out.tile_shape))
