@@ -154,6 +154,28 @@ def test_kernels_run_on_torchs_threads_and_follow_its_setting(python, torch):
     """)
 
 
+def test_a_fork_waits_for_a_thread_that_is_inside_llvm(python):
+    python("""
+        import time
+        import llvmlite.binding
+        check(adder(5))
+        is_inside = threading.Event()
+
+        def linger():
+            with llvmlite.binding.ffi.lib._lock:
+                is_inside.set()
+                time.sleep(0.3)
+
+        threading.Thread(target=linger).start()
+        is_inside.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            check(adder(os.getpid()))
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 @TORCH
 def test_a_forked_child_runs_in_parallel_whatever_the_parent_was_doing(imports, python, torch):
     python(f"""

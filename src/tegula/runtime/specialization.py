@@ -71,6 +71,7 @@ class Specialization:
         self._call = call
         self._code: _Code | None = None
         self._programs: dict[devices.Queue, Program] = {}
+        self._effort: tuple[int, bool] | None = None
         self._passed_guards: set[tuple[Any, ...]] = set()
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
@@ -190,13 +191,14 @@ class Specialization:
             code = self.load()
             words[pool.BLOCKS], words[pool.GUARD] = code.entry_points
             words[pool.ARENA_BYTES] = code.arena_bytes
+            # Python 3.11's `cached_property` takes a lock, which a forked child could inherit held.
+            self._effort = self._effort or self._guess_effort()
             words[pool.WORK], words[pool.OPEN_ENDED] = self._effort
             words[pool.PRINTER] = id(self._printer) if self._printer else 0
         return struct.pack(f"{pool.ENTRY_WORDS}q", *words)
 
-    @functools.cached_property
-    def _effort(self) -> tuple[int, bool]:
-        """A guess at the work in a block, and whether a block may take far longer than that."""
+    def _guess_effort(self) -> tuple[int, bool]:
+        """The work in a block, and whether a block may take far longer than that."""
         body = self.kernel_ir.body
         loops = {op.kind for op in body.walk() if op.kind in LOOPS}
         # Nothing bounds a `while`, so even two blocks of one are worth a thread each.

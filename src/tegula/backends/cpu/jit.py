@@ -20,7 +20,9 @@ LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 # Holding the lock over a fork keeps the child from inheriting a half-done compile.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    # Finalizers call LLVM too, under llvmlite's own lock alone. The last to be registered is taken first.
+    for _each in (llvm.ffi.lib._lock._lock, _lock):
+        os.register_at_fork(before=_each.acquire, after_in_parent=_each.release, after_in_child=_each.release)
 _library_numbers = itertools.count()
 _LIBRARIES_PER_ENGINE = 32
 
