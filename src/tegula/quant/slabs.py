@@ -1,8 +1,11 @@
 """Gathers many small weights into large allocations.
 
-NumPy asks for huge pages only from 4 MiB up. On small pages, streaming a weight is slowed by address
-translation, and by hardware prefetchers that stop at each page's end.
+On small pages, streaming a weight is slowed by address translation, and by hardware prefetchers that stop at
+each page's end. NumPy asks for huge pages only from 4 MiB up.
 """
+
+import contextlib
+import mmap
 
 import numpy as np
 
@@ -11,6 +14,16 @@ from tegula.quant.weight import ALIGNMENT, PackedWeight
 
 HUGE_PAGES_FROM = 4 << 20
 _SLAB_BYTES = 64 << 20
+
+
+def on_huge_pages(size: int) -> Array:
+    """Zeroed bytes. `malloc` might hand back the small pages of a model that was freed, so these are new."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(
+        AttributeError, OSError
+    ):  # Only Linux has the advice, and not every build of it.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Slabs:
@@ -25,7 +38,7 @@ class Slabs:
 
     def _place(self, field: Array) -> Array:
         if len(self._free) < field.nbytes + ALIGNMENT:
-            self._free = np.empty(max(_SLAB_BYTES, field.nbytes + ALIGNMENT), np.uint8)
+            self._free = on_huge_pages(max(_SLAB_BYTES, field.nbytes + ALIGNMENT))
         start = -self._free.ctypes.data % ALIGNMENT
         placed = self._free[start : start + field.nbytes].view(field.dtype).reshape(field.shape)
         placed[...] = field

@@ -19,6 +19,7 @@ from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, CheckpointError
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.formats.base import dtype_named
+from tegula.quant.slabs import HUGE_PAGES_FROM, on_huge_pages
 from tegula.quant.weight import ALIGNMENT, from_arrays
 
 RECORD_VERSION = 1
@@ -53,8 +54,7 @@ def as_blob(weight: PackedWeight) -> tuple[Tensor, str]:
     """The bytes, and the description that `weight_in` needs."""
     fields = {str(place): field for place, field in enumerate(weight.fields) if field is not None}
     contents, size = _contents(weight.spec, arrays := fields | weight.remainder)
-    # NumPy asks for huge pages, and torch does not.
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    memory = np.zeros(size + ALIGNMENT, np.uint8) if size < HUGE_PAGES_FROM else on_huge_pages(size)
     memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
     for name, view in _views(memory, contents).items():
         view[...] = arrays[name]

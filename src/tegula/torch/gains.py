@@ -49,7 +49,9 @@ def linear(dtype: Any, inputs: int, weight: Any, is_transposed: bool) -> bool:
     size = weight.numel()
     if dtype not in EMULATED:
         is_large = size >= 1 << 18 and not is_transposed
-        return is_large and inputs <= 128 * weight.shape[-1] and _beats_float32(dtype)
+        # With many rows, the BLAS falls behind only on wide outputs.
+        is_ahead = is_large and (inputs <= 128 * weight.shape[-1] or weight.shape[0] >= 2048)
+        return is_ahead and _beats_float32(dtype)
     if size < 1 << 10:
         return False
     rows = inputs // weight.shape[not is_transposed]

@@ -186,7 +186,7 @@ def _configs(shape: Shape) -> list[Config]:
     choices = [(min(rows, _REGISTER_ROWS), limit) for limit in (UNIT, 2 * UNIT)]
     if rows > _REGISTER_ROWS:
         in_place = choices[:1] if _is_decoded_in_place(shape) else []
-        choices = [*in_place, (64, 512), (64, 256), (128, 512)]
+        choices = [*in_place, (128, 2048), (64, 512), (64, 256)]
     sizes = ((height, tiles.span_for(layout, shape.padded_depth, limit)) for height, limit in choices)
     configs: list[Config] = [{"tile": (height, PANEL), "span": span} for height, span in dict.fromkeys(sizes)]
     can_fold = rows == 1 and len(shape.weight.shape) == 2
