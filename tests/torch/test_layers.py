@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import tegula
 from tegula import dispatch
+from tegula.dispatch.plans import Plan
 from tegula.errors import ArgumentTypeError
 from tegula.runtime.routine import CALLS_BEFORE_RECORDING
 from tegula.torch import accelerate, dequantize, gains, report, restore
@@ -136,8 +137,10 @@ def test_a_layer_stays_itself_through_copies_and_pickles_and_can_be_restored():
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
-def test_a_repeated_call_follows_every_change(quantize, inference):
-    ours = accelerate(nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64)), quantize)
+def test_a_repeated_call_is_replayed_and_follows_every_change(quantize, monkeypatch, inference):
+    ours, unrecorded = accelerate(nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64)), quantize), []
+    call = Plan._call_kernel
+    monkeypatch.setattr(Plan, "_call_kernel", lambda *arguments: unrecorded.append(1) or call(*arguments))
     changes = [
         lambda: None,
         lambda: ours[1].weight.data.copy_(torch.randn(64, 64)),
@@ -148,8 +151,15 @@ def test_a_repeated_call_follows_every_change(quantize, inference):
     for change in changes:
         change()
         inputs = torch.randn(CALLS_BEFORE_RECORDING + 2, 2, 9, 64)
-        found = [ours(x) for x in inputs]
+        found = [ours(x) for x in inputs[:-1]]
+        unrecorded.clear()
+        found.append(ours(inputs[-1]))
+        assert not unrecorded
         assert error(torch.stack(found), dequantize(restore(copy.deepcopy(ours)))(inputs)) < 1e-3
+    unrecorded.clear()
+    with dispatch.override("linear", "reference"):
+        assert all(error(ours(inputs[-1]), found[-1]) < 1e-3 for _ in range(6))
+    assert len(unrecorded) >= 6
     with torch.enable_grad():
         assert ours(inputs[-1]).requires_grad
 

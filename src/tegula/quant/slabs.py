@@ -19,9 +19,8 @@ _SLAB_BYTES = 64 << 20
 def on_huge_pages(size: int) -> Array:
     """Zeroed bytes. `malloc` might hand back the small pages of a model that was freed, so these are new."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(
-        AttributeError, OSError
-    ):  # Only Linux has the advice, and not every build of it.
+    # Only Linux has the advice, and not every build of it.
+    with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
 

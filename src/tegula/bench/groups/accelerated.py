@@ -17,7 +17,7 @@ _PROMPT, _SHORT_PROMPT, _STEPS = 512, 64, 16
 _TINY = ("gemma2", "mixtral", "mamba", "mamba2", "qwen3_next")
 # A tie can be told from a loss only over many rounds, so quick work gets more of them.
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_A_ROW = 3, 21, 3
-_NO_SLOWER = 1
+_NO_SLOWER, _SMALLEST_VOCABULARY = 1, 96
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.03}
 
 Work = Callable[[Any], Any]
@@ -25,7 +25,7 @@ Work = Callable[[Any], Any]
 
 def _ids(count: int, batch: int = 1) -> Any:
     torch = harness.peer("torch")
-    return torch.randint(96, (batch, count), generator=torch.Generator().manual_seed(0))
+    return torch.randint(_SMALLEST_VOCABULARY, (batch, count), generator=torch.Generator().manual_seed(0))
 
 
 def _prompt(count: int) -> Work:

@@ -1,4 +1,4 @@
-"""The main targets again, as geometric means over shapes drawn at random, to which no kernel was tuned."""
+"""The main targets again, as geometric means over shapes drawn at random from a fixed seed."""
 
 import math
 import random

@@ -213,8 +213,8 @@ def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, a
     if spans_taps:
         filters = filters.reshape(*filters.shape[:3], 1, weight.shape[4] * channels)
     # Masks along those runs would cost more than a copy of the image that needs none.
-    is_framed = spans_taps and channels > 0
-    if is_framed := is_framed and all(map(_fits_frame, axes, weight.shape[3:], x.shape[2:], out.shape[1:3])):
+    fits_frame = all(map(_fits_frame, axes, weight.shape[3:], x.shape[2:], out.shape[1:3]))
+    if is_framed := spans_taps and channels > 0 and fits_frame:
         image = _with_margins(x, [axis.padding for axis in axes])
         axes = [axis._replace(padding=0) for axis in axes]
     else:

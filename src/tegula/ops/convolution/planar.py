@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tegula.tile as ct
+from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
 from tegula.dispatch.platforms import this_platform
-from tegula.ops import gpu, views
+from tegula.ops import activations, gpu, views
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.runtime import threads
@@ -177,7 +178,7 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
     shape = _Shape(
         filters, _LINES[filters], 16 if "avx512bw" in this_platform().features else 8, wide, *across
     )
-    working = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+    working = activations.working_dtype(dtypes.as_dtype(x.dtype)).numpy
     read = ct.cdiv(shape.place_of(wide - 1)[0], shape.lanes) + ct.cdiv(out.shape[3], shape.lanes)
     written = ct.cdiv(shape.margin, shape.lanes) + ct.cdiv(x.shape[3], shape.lanes * across.stride)
     columns = max(read, written) * shape.lanes
