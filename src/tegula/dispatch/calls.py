@@ -8,7 +8,7 @@ import enum
 import functools
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -107,6 +107,20 @@ def kind_of(tensor: Spec | Packed) -> str:
 _name_of = functools.cache(operator.attrgetter("name"))
 
 
+def leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with each item of a tuple under a name of its own, such as `operands[0]`."""
+    found: dict[str, Any] = {}
+    for name, value in arguments.items():
+        is_nested = isinstance(value, tuple | list)
+        found |= leaves({f"{name}[{n}]": x for n, x in enumerate(value)}) if is_nested else {name: value}
+    return found
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` to a value, or to each item of a tuple."""
+    return tuple([mapped(change, x) for x in value]) if type(value) in (tuple, list) else change(value)
+
+
 def describe(name: str, value: Any) -> Any:
     if is_array(value):
         array = viewed(value, name)
@@ -115,7 +129,7 @@ def describe(name: str, value: Any) -> Any:
         return value.spec
     if isinstance(value, np.generic):
         return value.item()
-    return tuple(describe(name, item) for item in value) if isinstance(value, list) else value
+    return tuple(describe(name, item) for item in value) if type(value) in (tuple, list) else value
 
 
 def to_plain(described: Any) -> Any:
@@ -143,6 +157,8 @@ def from_plain(plain: Any) -> Any:
 
 
 def show(described: Any) -> str:
+    if type(described) is tuple and any(map(is_tensor, described)):
+        return f"({', '.join(map(show, described))})"
     return f"{kind_of(described)}{list(described.shape)}" if is_tensor(described) else repr(described)
 
 
@@ -177,9 +193,9 @@ class Call:
     device: str = HOST
     """Where the tensors lie."""
 
-    @property
+    @functools.cached_property
     def tensors(self) -> dict[str, Any]:
-        return {role: value for role, value in self.arguments.items() if is_tensor(value)}
+        return {role: value for role, value in leaves(self.arguments).items() if is_tensor(value)}
 
     @property
     def nbytes(self) -> int:
@@ -190,6 +206,10 @@ class Call:
         return show_call(self.op, self.arguments)
 
 
+def _is_absent(value: Any) -> bool:
+    return value is None or (type(value) is tuple and not value)
+
+
 def show_call(op: str, arguments: Mapping[str, Any]) -> str:
-    shown = (f"{name}={show(value)}" for name, value in arguments.items() if value is not None)
+    shown = (f"{name}={show(value)}" for name, value in arguments.items() if not _is_absent(value))
     return f"{op}({', '.join(shown)})"

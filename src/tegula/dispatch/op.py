@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tegula.dispatch import overrides, policies, pytorch, registry, running
+from tegula.dispatch.calls import leaves
 from tegula.dispatch.plans import Plan
 from tegula.dispatch.registry import Definition, Kernel
 from tegula.runtime import threads
@@ -76,7 +77,7 @@ class Op:
         plan = self._plans.get(key := call_key(parts))
         if plan is None:
             values = (*arguments, *named.values(), *running.as_outputs(out))
-            if any(map(_is_foreign, values)):
+            if any(map(_is_foreign, (*values, *leaves(named).values()))):
                 return self._call_converted(arguments, named, out, kernel, expect)
             if any(type(value) is DeviceArray for value in values):
                 # Native code cannot read a device's array, but it can read its shadow.
@@ -92,7 +93,7 @@ class Op:
         """Views other libraries' arrays as NumPy's or a device's, and gives results of their kind."""
         originals = (*arguments, *named.values())
         values = [_native(value) for value in originals]
-        given = tuple(map(_native, out)) if isinstance(out, tuple) else _native(out)
+        given = _native(out)
         keywords = dict(zip(named, values[len(arguments) :], strict=True))
         result = self(*values[: len(arguments)], out=given, kernel=kernel, expect=expect, **keywords)
         bound = dict(zip(self.definition.signature.parameters, arguments, strict=False)) | named
@@ -154,7 +155,7 @@ def _shadows(value: Any) -> Any:
 
 
 def _native(value: Any) -> Any:
-    if isinstance(value, list):
+    if type(value) is tuple or isinstance(value, list):
         return tuple(map(_native, value))
     if isinstance(value, np.generic):
         return value.item()

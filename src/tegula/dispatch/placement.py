@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.dispatch.calls import Call, Code, InvalidCall, is_tensor
+from tegula.dispatch.calls import Call, Code, InvalidCall, is_tensor, mapped
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.registry import Band, Definition, Kernel
 from tegula.runtime import device_arrays, devices, graph
@@ -121,10 +121,14 @@ def fitted(
                 part = slice(start, start + step)
                 given = [value[part] if role in cut else value for role, value in values.items()]
                 keywords = dict(zip(named, given[len(arguments) :], strict=True))
-                target = _each(lambda x, part=part: x[part], out) if cut else out
+                target = mapped(functools.partial(_rows_of, part), out) if cut else out
                 function(*given[: len(arguments)], out=target, **keywords)
 
     return in_parts if cut or gathered else whole
+
+
+def _rows_of(part: slice, array: Any) -> Any:
+    return None if array is None else array[part]
 
 
 def _gather(array: Any) -> Any:
@@ -133,14 +137,10 @@ def _gather(array: Any) -> Any:
     return dense
 
 
-def _each(change: Callable[..., Any], out: Any) -> Any:
-    if isinstance(out, tuple):
-        return tuple(_each(change, part) for part in out)
-    return None if out is None else change(out)
-
-
 def to_host(value: Any) -> Any:
     """A tensor's copy on the host, with the same strides. Anything else stays as it is."""
+    if type(value) is tuple:
+        return tuple(map(to_host, value))
     if type(value) is DeviceArray:
         return value.with_gaps()
     return device_arrays.placed(value, None) if hasattr(value, "with_arrays") else value
@@ -150,12 +150,16 @@ def to_device(value: Any, device: str) -> Any:
     """The inverse of `to_host`."""
     if device == HOST:
         return value
+    if type(value) is tuple:
+        return tuple(to_device(item, device) for item in value)
     if isinstance(value, np.ndarray):
         return device_arrays.mirror(devices.queue_of(device), value)
     return device_arrays.placed(value, devices.queue_of(device)) if hasattr(value, "with_arrays") else value
 
 
 def described_on(described: Any, device: str) -> Any:
+    if type(described) is tuple:
+        return tuple(described_on(item, device) for item in described)
     if isinstance(described, Spec):
         return Spec(described.shape, described.dtype, described.strides, device)
     is_packed = is_tensor(described) and hasattr(described, "device")
@@ -163,7 +167,7 @@ def described_on(described: Any, device: str) -> Any:
 
 
 def _on_host(function: Function, *arguments: Any, out: Any, **named: Any) -> None:
-    copies = _each(to_host, out)
+    copies = to_host(out)
     function(*map(to_host, arguments), out=copies, **{name: to_host(x) for name, x in named.items()})
     for target, copy in zip(*(x if isinstance(x, tuple) else (x,) for x in (out, copies)), strict=True):
         if target is not None:

@@ -15,7 +15,16 @@ import ml_dtypes
 import numpy as np
 
 from tegula.dispatch import placement, profiling, running, selection, tuning
-from tegula.dispatch.calls import Code, InvalidCall, InvalidDType, is_tensor, kind_of, show, suggestion
+from tegula.dispatch.calls import (
+    Code,
+    InvalidCall,
+    InvalidDType,
+    is_tensor,
+    kind_of,
+    leaves,
+    show,
+    suggestion,
+)
 from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
@@ -36,7 +45,7 @@ def _viewed(value: Any) -> Any:
     """torch's own view is several times cheaper than DLPack, but lacks the narrow floats."""
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor):
-        return value
+        return tuple(map(_viewed, value)) if type(value) is tuple else value
     if value.dtype is torch.bfloat16:
         return value.view(torch.uint16).numpy().view(_BFLOAT16)
     if value.requires_grad:
@@ -55,7 +64,7 @@ class Plan:
         self.kept: list[Any] = []
         self._definition = definition
         bound = selection.bind(definition, arguments, named)
-        if specs := [name for name, value in bound.items() if is_tensor(value)]:
+        if specs := [name for name, value in leaves(bound).items() if is_tensor(value)]:
             raise ArgumentTypeError(
                 f"{definition.name}: `{specs[0]}` only describes a tensor; use dispatch.explain or warmup"
             )
@@ -66,7 +75,7 @@ class Plan:
         self._check_targets(bound, out)
         chosen = tuning.settled(definition, chosen, bound, kernel)
         self.generation, self._policy = chosen.generation, chosen.receipt.policy
-        self._has_torch = any(map(is_torch, (*bound.values(), *running.as_outputs(out))))
+        self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
         gives_torch = is_torch(next(filter(is_array, bound.values()), None))
         allocators = [
             running.tensor_allocator(spec) if gives_torch and spec else running.allocator(spec, call.device)
@@ -89,6 +98,7 @@ class Plan:
         # A plugin's Python may do more than launch, and in-place ops always overlap their arguments.
         is_built_in = getattr(self._kernel.function, "__module__", "").startswith("tegula.ops.")
         is_repeatable = self._is_plain and is_built_in and platform.device == devices.HOST
+        is_repeatable &= call.tensors.keys() <= bound.keys()
         self._routine = Routine() if is_repeatable and not self._mutated else None
         # All that built-in ops check is indices and counts.
         if is_built_in and not any(kind_of(x).startswith(("int", "uint")) for x in call.tensors.values()):
@@ -156,7 +166,7 @@ class Plan:
                 continue
             own = definition.mutates[place] if definition.mutates else None
             for role, value in (
-                *zip(self._roles, values, strict=True),
+                *leaves(dict(zip(self._roles, values, strict=True))).items(),
                 *(("out", x) for x in outputs[:place]),
             ):
                 if role == own or not (isinstance(value, _ARRAYS) and np.may_share_memory(output, value)):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tegula.compiler.semantics import Array
 from tegula.dispatch import placement
-from tegula.dispatch.calls import Call
+from tegula.dispatch.calls import Call, mapped
 from tegula.dispatch.platforms import this_platform
 from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
@@ -111,7 +111,7 @@ def _is_small_and_plain(spec: Spec) -> bool:
 
 def with_copies(arguments: Mapping[str, Any], roles: Collection[str] | None = None) -> dict[str, Any]:
     """The arguments, with private copies of the arrays in `roles`, or of all."""
-    return {name: _copy(x) if roles is None or name in roles else x for name, x in arguments.items()}
+    return {name: mapped(_copy, x) if roles is None or name in roles else x for name, x in arguments.items()}
 
 
 def _copy(value: Any) -> Any:

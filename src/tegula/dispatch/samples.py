@@ -1,5 +1,6 @@
 """Made-up inputs: the families on which precision claims are measured, and stand-ins for specs."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
 from tegula.dispatch import placement
-from tegula.dispatch.calls import describe, is_tensor
+from tegula.dispatch.calls import describe, is_tensor, mapped
 from tegula.runtime import timing
 from tegula.runtime.arrays import Spec, is_array
 from tegula.runtime.device_arrays import viewed
@@ -54,8 +55,8 @@ def materialize(arguments: Mapping[str, Any]) -> dict[str, Any]:
             return array
         if is_tensor(value):
             return value.example(rng)
-        if isinstance(value, list | np.generic):
+        if isinstance(value, np.generic):
             return describe(name, value)
         return placement.to_host(viewed(value, name) if is_array(value) else value)
 
-    return {name: tensor(name, value) for name, value in arguments.items()}
+    return {name: mapped(functools.partial(tensor, name), value) for name, value in arguments.items()}

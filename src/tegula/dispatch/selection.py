@@ -19,6 +19,7 @@ from tegula.dispatch.calls import (
     NoKernelError,
     describe,
     is_tensor,
+    leaves,
     show_call,
     suggestion,
 )
@@ -76,7 +77,7 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
         for role, value in described.items():
             if is_tensor(value) and (flaw := getattr(value, "flaw", lambda: None)()):
                 raise InvalidCall(flaw[0], f"`{role}`: {flaw[1]}")
-        device = placement.common_device({role: x for role, x in described.items() if is_tensor(x)})
+        device = placement.common_device({role: x for role, x in leaves(described).items() if is_tensor(x)})
         problem = definition.contract(**described)
         if regime is not None and regime not in definition.regimes:
             raise InvalidCall(

@@ -94,6 +94,13 @@ class Launcher(abc.ABC):
             specialization.load()
         return specialization
 
+    def interpret(self, *arguments: Any) -> None:
+        """Runs in NumPy, whatever the back end, and compiles nothing."""
+        binding = self._bind(arguments)
+        interpreter.run(
+            self.specialize(*arguments).kernel_ir, safety.resolve_grid(None, binding.arrays), binding.values
+        )
+
     def specializations(self) -> list[Specialization]:
         return list(self._table.values())
 

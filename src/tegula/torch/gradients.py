@@ -21,6 +21,13 @@ _library = torch.ops.tegula
 _FROM_KERNEL = {"attention": 3, "cross_entropy": 1, "gated": 2, "layer_norm": 3, "rms_norm": 2}
 _FROM_KERNEL |= {"rope": 1, "softmax": 1}
 
+EPILOGUE = ("epilogue", "operands")
+
+
+def parameters(definition: Definition) -> dict[str, Any]:
+    """Those that torch sees. No schema can hold a function."""
+    return {name: x for name, x in definition.signature.parameters.items() if name not in EPILOGUE}
+
 
 def _linear(arguments: Sequence[Any], needs: Sequence[bool], grad: Tensor) -> list[Any]:
     x, weight, bias, activation = arguments
@@ -89,7 +96,9 @@ def recorded(definition: Definition, run: Callable[[], Any], arguments: Any, nam
     """Runs a call of `tegula.ops` so that autograd records it."""
     name, bound = definition.name, definition.signature.bind(*arguments, **named)
     bound.apply_defaults()
-    values = bound.arguments.values()
+    values = [bound.arguments[each] for each in parameters(definition)]
+    if bound.arguments.get("epilogue"):
+        raise refusal(name, "an epilogue has no derivative")
     if definition.mutates or out is not None:
         raise refusal(name, "it works in place" if definition.mutates else "the call has `out=`")
     if not isinstance(next(x for x in values if isinstance(x, Tensor | np.ndarray)), Tensor):

@@ -54,12 +54,12 @@ def _declaration(op: Op, parameter: inspect.Parameter) -> str:
 
 def with_defaults(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
     """torch leaves out the last arguments if they have their defaults."""
-    defaults = [parameter.default for parameter in op.definition.signature.parameters.values()]
+    defaults = [parameter.default for parameter in gradients.parameters(op.definition).values()]
     return lambda *arguments: function(*arguments, *defaults[len(arguments) :])
 
 
 def _kernel(op: Any) -> Callable[..., Any]:
-    parameters = op.definition.signature.parameters
+    parameters = gradients.parameters(op.definition)
     names = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     count, gives_results = len(parameters) - len(names), not op.definition.mutates
 
@@ -102,7 +102,7 @@ def _define(op: Op, name: str, declarations: list[str]) -> None:
 
 def _define_on_blobs(op: Op, declarations: list[str]) -> None:
     """What a call on a `PackedTensor` comes down to. Each weight is a blob, with its description up front."""
-    places = [list(op.definition.signature.parameters).index(role) for role in PACKED_ROLES[op.name]]
+    places = [list(gradients.parameters(op.definition)).index(role) for role in PACKED_ROLES[op.name]]
 
     def on_blobs(function: Callable[..., Any], opened: Callable[[Any, str], Any]) -> Callable[..., Any]:
         def run(descriptions: str, *arguments: Any) -> Any:
@@ -131,6 +131,7 @@ def record(op: Any, arguments: Any, named: Any, options: Any) -> Any:
         return gradients.recorded(op.definition, run, arguments, named, options["out"])
     values = (*arguments, *named.values())
     is_plain = all(x is None for x in options.values()) and op.name in SHAPES
+    is_plain &= not any(name in named for name in gradients.EPILOGUE)
     if not is_plain or not all(isinstance(x, _TRACEABLE) for x in values) or not torch.is_tensor(values[0]):
         return _untraced(op, arguments, named | options)
     result = getattr(torch.ops.tegula, op.name)(*arguments, **named)
@@ -144,7 +145,7 @@ def _untraced(op: Any, arguments: Any, named: Any) -> Any:
 def _define_all() -> None:
     for name in ops.__all__:
         op = getattr(ops, name)
-        declarations = [_declaration(op, each) for each in op.definition.signature.parameters.values()]
+        declarations = [_declaration(op, each) for each in gradients.parameters(op.definition).values()]
         _define(op, name, declarations)
         if name == "conv2d":
             named = [each.replace("int[2] padding=0", 'str padding="valid"') for each in declarations]
