@@ -171,7 +171,8 @@ class Problem:
     outputs: Mapping[str, Spec | None]
     """In the order of the results. None is one that this call lacks. An op that works in place names
     the arguments that it returns, if any."""
-    regime: str = "default"
+    regime: str | Callable[[], str] = "default"
+    """As a function it is asked only when a kernel is chosen, so that a trace does not depend on it."""
     features: frozenset[str] = field(default_factory=frozenset)
     """What a kernel must support, such as `mask` or `paged`."""
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tegula.dispatch.calls import Call, Problem, require_known
+from tegula.dispatch.calls import Call, Code, InvalidCall, InvalidDType, Problem, require_known
 from tegula.dispatch.costs import CostFunction
 from tegula.dispatch.platforms import Platform, Requirement
 from tegula.dispatch.precision import NOT_AUDITED, Precision
@@ -136,6 +136,18 @@ class Definition:
     generation: object = field(default_factory=object)
     """Replaced by each invalidation, so that a plan that was being made meanwhile is known to be stale."""
     warned_fallbacks: set[tuple[str | None, ...]] = field(default_factory=set)
+
+    def problem(self, /, *arguments: Any, **named: Any) -> Problem:
+        """What the contract finds in descriptions of the arguments, whose sizes may be symbolic."""
+        try:
+            return self.contract(*arguments, **named)
+        except InvalidCall as error:
+            raise self.refusal(error) from None
+
+    def refusal(self, error: InvalidCall) -> InvalidCall:
+        return (InvalidDType if error.code is Code.DTYPE else InvalidCall)(
+            error.code, f"{self.name}: {error}"
+        )
 
     def kernels_on(self, device: str) -> list[Kernel]:
         return [kernel.on(device) for kernel in self.kernels.values()]

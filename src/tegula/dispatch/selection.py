@@ -15,11 +15,11 @@ from tegula.dispatch.calls import (
     Call,
     Code,
     InvalidCall,
-    InvalidDType,
     NoKernelError,
     describe,
     is_tensor,
     leaves,
+    show,
     show_call,
     suggestion,
 )
@@ -31,6 +31,8 @@ from tegula.dispatch.receipts import Candidate, Receipt
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
 from tegula.errors import ArgumentTypeError, TegulaError
 from tegula.runtime import devices
+from tegula.runtime.arrays import Spec
+from tegula.runtime.sizes import Size
 
 _LOSSES = {
     "override": "the override names another",
@@ -77,6 +79,10 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
         for role, value in described.items():
             if is_tensor(value) and (flaw := getattr(value, "flaw", lambda: None)()):
                 raise InvalidCall(flaw[0], f"`{role}`: {flaw[1]}")
+            if isinstance(value, Spec) and Size in map(type, value.shape):
+                raise InvalidCall(
+                    Code.DIMENSIONS, f"a kernel is chosen for known sizes, but `{role}` is {show(value)}"
+                )
         device = placement.common_device({role: x for role, x in leaves(described).items() if is_tensor(x)})
         problem = definition.contract(**described)
         if regime is not None and regime not in definition.regimes:
@@ -84,15 +90,14 @@ def call_of(definition: Definition, described: Mapping[str, Any], regime: str | 
                 Code.REGIME, f"it has no regime {regime!r}; {suggestion(regime, definition.regimes)}"
             )
     except InvalidCall as error:
-        kind = InvalidDType if error.code is Code.DTYPE else InvalidCall
-        raise kind(error.code, f"{definition.name}: {error}") from None
+        raise definition.refusal(error) from None
     if definition.mutates and not problem.outputs.keys() <= set(definition.mutates):
         raise TegulaError(
             f"{definition.name} works in place, so its outputs must be among {definition.mutates}"
         )
     outputs = {name: spec for name, spec in problem.outputs.items() if spec is not None}
-    regime, features = regime or problem.regime, frozenset(problem.features)
-    results = tuple(problem.outputs)
+    regime = regime or (problem.regime() if callable(problem.regime) else problem.regime)
+    results, features = tuple(problem.outputs), frozenset(problem.features)
     return Call(definition.name, described, problem.sizes, outputs, regime, features, results, device)
 
 

@@ -1,4 +1,7 @@
-"""Checks that ops' contracts share. Each error names the argument, what was expected and what came."""
+"""Checks that ops' contracts share. Each error names the argument, what was expected and what came.
+
+Sizes may be symbolic, so a contract computes with them, and compares them only by `==` or these functions.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,6 +13,7 @@ from tegula.dispatch import Code, InvalidCall
 from tegula.dispatch.calls import is_tensor, kind_of, show, suggestion
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import Spec
+from tegula.runtime.sizes import Extent, Size
 
 HALVES = ("bfloat16", "float16")
 UP_TO_FLOAT32 = ("float32", *HALVES)
@@ -44,8 +48,31 @@ def shaped(name: str, value: Any, kinds: Collection[str], shape: tuple[int, ...]
 
 def broadcastable(name: str, value: Spec, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+    if value.ndim > len(shape) or not all(_is_one(own) or own in (wanted, 1) for own, wanted in pairs):
         raise InvalidCall(Code.DIMENSIONS, f"`{name}` must broadcast to {shape}, got the shape {value.shape}")
+
+
+def broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape that both broadcast to, if there is one."""
+    pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))
+    if not all(_is_one(x) or _is_one(y) or x in (y, 1) or y == 1 for x, y in pairs):
+        return None
+    return tuple(x if _is_one(y) or not (_is_one(x) or x == 1) else y for x, y in pairs)
+
+
+def _is_one(size: int) -> bool:
+    """Asks nothing of a symbolic size."""
+    return type(size) is int and size == 1
+
+
+def below(a: Extent, b: Extent) -> bool:
+    """Whether `a < b` is known. What a `Size` leaves open is checked once it has a value."""
+    gap = a - b
+    return not isinstance(gap, Size) and bool(gap < 0)
+
+
+def indivisible(dividend: Extent, divisor: Extent) -> bool:
+    return below(0, dividend if divisor == 0 else dividend % divisor)
 
 
 def beside(x: Spec) -> tuple[str, ...]:

@@ -142,7 +142,7 @@ def moe(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, *, activation: 
     sizes = _sizes(x, "gate_up", gate_up, ids)
     check_weight("down", down, x)
     wanted = (sizes["E"], sizes["K"], sizes["N"] // 2)
-    if sizes["N"] % 2 or tuple(down.shape) != wanted:
+    if contracts.indivisible(sizes["N"], 2) or tuple(down.shape) != wanted:
         raise InvalidCall(
             Code.DIMENSIONS,
             f"`gate_up` {gate_up.shape} must have 2I rows, and `down` the shape {wanted}; got {down.shape}",

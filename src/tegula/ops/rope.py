@@ -1,5 +1,6 @@
 """Rotary position embedding, and its backward."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,11 +65,11 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     contracts.shaped("sin", sin, [cos.dtype.name], cos.shape)
     contracts.broadcastable("cos", cos, (*x.shape[:-1], cos.shape[-1]))
     contracts.flag("interleaved", interleaved)
-    if 2 * cos.shape[-1] > x.shape[-1]:
+    if contracts.below(x.shape[-1], 2 * cos.shape[-1]):
         raise InvalidCall(
             Code.DIMENSIONS, f"`cos` rotates {2 * cos.shape[-1]} features, but `x` has only {x.shape[-1]}"
         )
-    sizes = {"M": x.size // max(1, x.shape[-1]), "D": x.shape[-1], "R": 2 * cos.shape[-1]}
+    sizes = {"M": math.prod(x.shape[:-1]), "D": x.shape[-1], "R": 2 * cos.shape[-1]}
     return Problem(sizes, {"y": Spec(x.shape, x.dtype)})
 
 

@@ -42,7 +42,7 @@ def route(logits: Any, top_k: int, *, normalize: bool = True) -> Problem:
     """
     logits = contracts.array("logits", logits, FLOATS, min_rank=1)
     *rows, experts = logits.shape
-    if type(top_k) is not int or not 1 <= top_k <= experts:
+    if type(top_k) is not int or top_k < 1 or contracts.below(experts, top_k):
         raise InvalidCall(
             Code.ARGUMENT, f"`top_k` must be from 1 to the {experts} experts of `logits`, got {top_k!r}"
         )

@@ -1,5 +1,6 @@
 """Walks along one row in pieces that fit the registers, so that one kernel serves rows of any length."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ Step = ct.Constant[int]
 
 
 def sizes(x: Spec) -> dict[str, int]:
-    return {"M": x.size // max(1, x.shape[-1]), "D": x.shape[-1]}
+    return {"M": math.prod(x.shape[:-1]), "D": x.shape[-1]}
 
 
 def launch(kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any) -> None:

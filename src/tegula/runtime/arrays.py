@@ -18,11 +18,15 @@ from tegula.compiler import dtypes
 from tegula.compiler.errors import TileError
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, ArgumentTypeError
+from tegula.runtime.sizes import Extent, Size, variable
 
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """An array's shape, dtype and strides, in elements. Without strides it is row-major."""
+    """An array's shape, dtype and strides, in elements. Without strides it is row-major.
+
+    A size may be symbolic: a `Size`, the name of one, or a tracer's stand-in for an integer.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -31,20 +35,22 @@ class Spec:
 
     def __init__(
         self,
-        shape: Sequence[int] | int,
+        shape: Sequence[Extent | str] | Extent,
         dtype: Any,
-        strides: Sequence[int] | None = None,
+        strides: Sequence[Extent] | None = None,
         device: str = "cpu",
     ) -> None:
         try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+            sizes = tuple(
+                map(_extent, shape if isinstance(shape, Sequence) and type(shape) is not str else (shape,))
+            )
             dense = (math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-            steps = tuple(map(operator.index, dense if strides is None else strides))
+            steps = tuple(map(_extent, dense if strides is None else strides))
         except TypeError:
             raise ArgumentTypeError(
                 f"a Spec's shape and strides are integers, got {shape!r} and {strides!r}"
             ) from None
-        if min(sizes, default=0) < 0 or len(steps) != len(sizes):
+        if any(type(size) is int and size < 0 for size in sizes) or len(steps) != len(sizes):
             raise ArgumentError(
                 f"a Spec needs sizes of 0 or more and one stride for each, got {sizes} and {steps}"
             )
@@ -65,6 +71,18 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+
+def _extent(size: Any) -> Any:
+    if type(size) is int or isinstance(size, Size):
+        return size
+    if isinstance(size, str) and size.isidentifier():
+        return variable(size)
+    # Asking a tracer's stand-in for its value would tie the trace to that value.
+    is_symbolic = (
+        hasattr(size, "__index__") and not issubclass(type(size), int | np.generic) and not is_array(size)
+    )
+    return size if is_symbolic else operator.index(size)
 
 
 class Partitioned(NamedTuple):

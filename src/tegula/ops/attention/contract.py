@@ -1,6 +1,6 @@
 """What `attention` means and costs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,11 +114,15 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield inputs("float32", 1, 1, 5, 0, 16) | {"causal": True}
 
 
+def regime_of(queries: int) -> Callable[[], str]:
+    return lambda: "decode" if queries <= DECODE_QUERIES else "prompt"
+
+
 def check_heads(q: Spec, name: str, shared: int) -> None:
     heads = q.shape[1]
-    if heads % max(shared, 1) or (heads and not shared):
+    if contracts.indivisible(heads, shared):
         raise InvalidCall(Code.DIMENSIONS, f"the {shared} heads of `{name}` must divide the {heads} of `q`")
-    if not q.shape[3]:
+    if q.shape[3] == 0:
         raise InvalidCall(Code.DIMENSIONS, f"`q` must have a head size of 1 or more, got the shape {q.shape}")
 
 
@@ -171,7 +175,7 @@ def attention(
     v = contracts.array("v", v, [k.dtype.name], rank=4)
     (batches, heads, queries, size), (_, shared, keys, _) = q.shape, k.shape
     contracts.shaped("k", k, [k.dtype.name], (batches, shared, keys, size))
-    contracts.shaped("v", v, [k.dtype.name], (batches, shared, keys, max(v.shape[3], 1)))
+    contracts.shaped("v", v, [k.dtype.name], (batches, shared, keys, 1 if v.shape[3] == 0 else v.shape[3]))
     check_heads(q, "k", shared)
     if mask is not None:
         contracts.broadcastable(
@@ -184,5 +188,4 @@ def attention(
     sizes = {"B": batches, "Hq": heads, "Hkv": shared, "Sq": queries, "Sk": keys, "D": size, "Dv": v.shape[3]}
     given = (mask, causal or None, window, softcap, alibi, lengths)
     features = frozenset(name for name, value in zip(FEATURES, given, strict=True) if value is not None)
-    regime = "decode" if queries <= DECODE_QUERIES else "prompt"
-    return Problem(sizes, {"y": Spec((*q.shape[:3], v.shape[3]), q.dtype)}, regime, features)
+    return Problem(sizes, {"y": Spec((*q.shape[:3], v.shape[3]), q.dtype)}, regime_of(queries), features)

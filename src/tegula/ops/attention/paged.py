@@ -10,7 +10,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem, Sampler
 from tegula.ops import contracts, tile_kernel
 from tegula.ops.attention import contract
-from tegula.ops.attention.contract import DECODE_QUERIES, Window, attention
+from tegula.ops.attention.contract import Window, attention
 from tegula.ops.contracts import FLOATS, INTEGERS, UP_TO_FLOAT32
 from tegula.runtime.arrays import Spec
 
@@ -95,7 +95,7 @@ def paged_attention(
     v = contracts.array("v_cache", v_cache, [k.dtype.name], rank=4)
     table = contracts.array("block_table", block_table, INTEGERS, rank=2)
     (batches, heads, queries, size), (pages, page_size, shared, _) = q.shape, k.shape
-    contracts.shaped("k_cache", k, [k.dtype.name], (pages, max(page_size, 1), shared, size))
+    contracts.shaped("k_cache", k, [k.dtype.name], (pages, 1 if page_size == 0 else page_size, shared, size))
     contracts.shaped("v_cache", v, [k.dtype.name], (pages, page_size, shared, v.shape[3]))
     contracts.shaped("block_table", table, INTEGERS, (batches, table.shape[1]))
     contracts.shaped("lengths", lengths, INTEGERS, (batches,))
@@ -105,8 +105,9 @@ def paged_attention(
     sizes = {"B": batches, "Hq": heads, "Hkv": shared, "Sq": queries, "Sk": keys, "D": size, "Dv": v.shape[3]}
     given = {"causal": True, "window": window, "softcap": softcap, "alibi": alibi}
     features = frozenset(name for name, value in given.items() if value is not None)
-    regime = "decode" if queries <= DECODE_QUERIES else "prompt"
-    return Problem(sizes, {"y": Spec((*q.shape[:3], v.shape[3]), q.dtype)}, regime, features)
+    return Problem(
+        sizes, {"y": Spec((*q.shape[:3], v.shape[3]), q.dtype)}, contract.regime_of(queries), features
+    )
 
 
 def register_both(name: str, **declarations: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:

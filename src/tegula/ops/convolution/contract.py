@@ -47,7 +47,7 @@ def check_operands(x: Any, weight: Any, groups: Any) -> None:
         raise InvalidCall(
             Code.DIMENSIONS, f"`weight` must have at least one tap, got the shape {weight.shape}"
         )
-    if type(groups) is not int or groups < 1 or weight.shape[0] % groups:
+    if type(groups) is not int or groups < 1 or contracts.indivisible(weight.shape[0], groups):
         raise InvalidCall(
             Code.ARGUMENT,
             f"`groups` must be above 0 and divide `weight`'s {weight.shape[0]} rows, got {show(groups)}",
@@ -63,7 +63,7 @@ def problem(x: Spec, weight: Spec, bias: Any, channels: Pair, plane: list[int], 
         )
     if bias is not None:
         contracts.shaped("bias", bias, contracts.beside(x), channels[1:])
-    if min(plane) < 1:
+    if any(contracts.below(side, 1) for side in plane):
         raise InvalidCall(
             Code.DIMENSIONS,
             f"`x` of {x.shape} and `weight` of {weight.shape} must give an output of at least 1 by 1, "
@@ -71,7 +71,7 @@ def problem(x: Spec, weight: Spec, bias: Any, channels: Pair, plane: list[int], 
         )
     count, (height, width) = channels[1], plane
     strides = (height * width * count, 1, width * count, count)[-x.ndim :]
-    is_channels_last = x.strides[-3] == 1 and x.shape[-3] > 1 and x.shape[-2:] != (1, 1)
+    is_channels_last = x.strides[-3] == 1 and x.shape[-3] not in (0, 1) and x.shape[-2:] != (1, 1)
     y = Spec((*x.shape[:-3], count, *plane), x.dtype, strides if is_channels_last else None)
     return Problem({"M": pixels * (x.shape[0] if x.ndim == 4 else 1), "W": weight.size}, {"y": y})
 

@@ -97,7 +97,7 @@ def ssd_scan(
     contracts.shaped("a", a, kinds, (heads,))
     contracts.shaped("b", b, kinds, (batches, length, groups, size))
     contracts.shaped("c", c, kinds, b.shape)
-    if heads % max(groups, 1) or (heads and not groups):
+    if contracts.indivisible(heads, groups):
         raise InvalidCall(Code.DIMENSIONS, f"the {groups} groups of `b` must divide the {heads} heads of `x`")
     if d is not None:
         contracts.shaped("d", d, kinds, (heads,))

@@ -32,12 +32,12 @@ def problem(sizes: dict[str, int], y: Spec, state: Any, shape: tuple[int, ...], 
         contracts.shaped("state", state, FLOATS, shape)
         dtype = state.dtype
     dtype = dtype or (np.float64 if y.dtype == np.float64 else np.float32)
-    regime = "step" if sizes["L"] <= FEW_STEPS else "sequence"
-    return Problem(sizes, {"y": Spec(y.shape, y.dtype), "state": Spec(shape, dtype)}, regime)
+    outputs = {"y": Spec(y.shape, y.dtype), "state": Spec(shape, dtype)}
+    return Problem(sizes, outputs, lambda: "step" if sizes["L"] <= FEW_STEPS else "sequence")
 
 
 def require_features(name: str, value: Spec) -> None:
-    if not value.shape[-1]:
+    if value.shape[-1] == 0:
         raise InvalidCall(
             Code.DIMENSIONS, f"`{name}` must have a last axis of 1 or more, got the shape {value.shape}"
         )
