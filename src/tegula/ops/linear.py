@@ -10,8 +10,9 @@ import tegula.tile as ct
 from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.ops import activations, contracts, epilogues, tile_kernel, views
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
+from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.products import floats, integers
 from tegula.ops.products.method import Arrays, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
@@ -37,10 +38,17 @@ def regime_of(rows: int) -> str:
 
 
 def _reference(
-    x: Array, weight: Array | PackedWeight, bias: Array | None = None, *, activation: str | None = None
+    x: Array,
+    weight: Array | PackedWeight,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    epilogue: Function = None,
+    operands: Operands = (),
 ) -> Array:
     y = x.astype(np.float64) @ in_float64(weight).T
-    return activations.reference(y if bias is None else y + bias.astype(np.float64), activation)
+    y = activations.reference(y if bias is None else y + bias.astype(np.float64), activation)
+    return epilogues.reference(y, epilogue, operands)
 
 
 def _cost(call: Call) -> Cost:
@@ -65,14 +73,24 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield {"x": draw.floats((96,)), "weight": packed, "bias": draw.normal((1024,))[::2]}
     packed = PackedSpec((515, 96), "q4_0").example(draw.rng)
     yield {"x": draw.floats((2, 4, 96)), "weight": packed, "bias": draw.normal((515,)), "activation": "relu"}
+    for weight in (packed, draw.normal((515, 96))):
+        yield {"x": draw.floats((40, 96)), "weight": weight} | epilogues.sample(draw, (40, 515))
 
 
 @dispatch.define(reference=_reference, cost=_cost, samples=_samples, regimes=REGIMES, batched=("x",))
-def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None) -> Problem:
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    epilogue: Function = None,
+    operands: Operands = (),
+) -> Problem:
     """`activation(x @ weight.T + bias)`, in the dtype of `x`.
 
     `weight` is `[N, K]`: a `PackedWeight`, an array of the dtype of `x`, or a half beside float32.
-    The activation is None, "relu", "silu", "gelu" or "gelu_tanh".
+    The activation is None, "relu", "silu", "gelu" or "gelu_tanh". An `epilogue` comes after it.
     """
     check_weight("weight", weight, x)
     if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
@@ -85,9 +103,8 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
         contracts.shaped("bias", bias, contracts.beside(x), (columns,))
     contracts.choice("activation", activation, (None, *activations.NAMES))
     regime = regime_of(rows)
-    return Problem(
-        {"M": rows, "N": columns, "K": depth}, {"y": Spec((*x.shape[:-1], columns), x.dtype)}, regime
-    )
+    sizes, y = {"M": rows, "N": columns, "K": depth}, Spec((*x.shape[:-1], columns), x.dtype)
+    return epilogues.checked(Problem(sizes, {"y": y}, regime), epilogue, operands)
 
 
 @ct.kernel
@@ -98,6 +115,8 @@ def _linear(
     bias: ct.Array | None,
     activation: str | None,
     method: ct.Constant[Method],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     method.require(rows, weight)
     product = method.multiply(rows, weight, out.index[0], out.index[1], None)
@@ -105,7 +124,7 @@ def _linear(
         width = out.tile_shape[1]
         place, shape = ((out.index[1],), (width,)) if bias.ndim == 1 else (out.index, out.tile_shape)
         product += ct.load(bias, place, shape).astype(product.dtype)
-    out.store(activations.activate(product, activation).astype(out.dtype))
+    epilogue.store(out, activations.activate(product, activation), operands)
 
 
 def _register(family: Family) -> None:
@@ -119,6 +138,7 @@ def _register(family: Family) -> None:
         dtypes={"weight": family.kinds},
         accepts=lambda call: family.refusal("weight", call.tensors["weight"]),
         regimes=family.regimes,
+        features=epilogues.FEATURES,
         configs=lambda call: family.configs(shape_of(call)),
         precision=family.precision,
         # Where two are predicted alike, the more accurate one wins.
@@ -130,13 +150,15 @@ def _register(family: Family) -> None:
         bias: Array | None = None,
         *,
         activation: str | None = None,
+        epilogue: Function = None,
+        operands: Operands = (),
         out: Array,
         tile: tuple[int, int],
         span: int,
         folds: int = 1,
     ) -> None:
         layout, arrays = (weight.layout, weight.fields) if type(weight) is PackedWeight else (None, (weight,))
-        result, finish = views.output_with_rank(out)
+        result, finish = Output.of(out, epilogue, operands).with_rank()
         if folds == 1:
             method = family.build(layout, tile, span)
         else:
@@ -146,12 +168,16 @@ def _register(family: Family) -> None:
                 whole = len(weight) - len(weight) % folds
                 if whole < len(weight):
                     rest = weight[whole:], None if bias is None else bias[whole:]
-                    run(x, *rest, activation=activation, out=result[:, whole:], tile=tile, span=span)
+                    last = result.view(lambda array: array[:, whole:])
+                    fused = {"activation": activation, "epilogue": epilogue, "operands": last.operands}
+                    run(x, *rest, **fused, out=last.array, tile=tile, span=span)
                 arrays = (weight[:whole].reshape(folds, whole // folds, weight.shape[1]),)
-                result, bias = result[:, :whole], None if bias is None else bias[:whole]
+                result = result.view(lambda array: array[:, :whole])
+                bias = None if bias is None else bias[:whole]
             method, tile = family.build(layout, tile, span, folds), (folds, tile[1])
             result, bias = result.reshape(folds, -1), None if bias is None else bias.reshape(folds, -1)
-        _linear(ct.partition(result, tile), method.rows(views.with_rank(x)), arrays, bias, activation, method)
+        rows = method.rows(views.with_rank(x))
+        _linear(ct.partition(result.array, tile), rows, arrays, bias, activation, method, *result.arguments)
         finish()
 
 

@@ -12,15 +12,16 @@ from tegula import dispatch
 from tegula.compiler.ir import GRID_RANK
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import activations, contracts, tile_kernel, views
+from tegula.ops import activations, contracts, epilogues, tile_kernel, views
 from tegula.ops.contracts import FLOATS
+from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.linear import REGIMES, regime_of
 from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
 from tegula.runtime.arrays import Spec
 
 
-def _reference(a: Array, b: Array) -> Array:
-    return np.asarray(a.astype(np.float64) @ b.astype(np.float64))
+def _reference(a: Array, b: Array, *, epilogue: Function = None, operands: Operands = ()) -> Array:
+    return epilogues.reference(np.asarray(a.astype(np.float64) @ b.astype(np.float64)), epilogue, operands)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -32,6 +33,9 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield {"a": draw.floats((77,)), "b": draw.normal((2, 77, 130))}
     yield {"a": draw.floats((77,)), "b": draw.normal((77,))}
     yield {"a": draw.floats((2, 0)), "b": draw.normal((0, 3))}
+    yield {"a": draw.floats((2, 40, 77)), "b": draw.normal((77, 35))} | epilogues.sample(
+        draw, (2, 40, 35), -2
+    )
 
 
 @dispatch.define(
@@ -40,7 +44,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     samples=_samples,
     regimes=REGIMES,
 )
-def matmul(a: Any, b: Any) -> Problem:
+def matmul(a: Any, b: Any, *, epilogue: Function = None, operands: Operands = ()) -> Problem:
     """`a @ b`. Leading axes broadcast, and a vector counts as one row of `a` or one column of `b`."""
     a = contracts.array("a", a, FLOATS, min_rank=1)
     b = contracts.array("b", b, [a.dtype.name], min_rank=1)
@@ -56,11 +60,19 @@ def matmul(a: Any, b: Any) -> Problem:
             Code.DIMENSIONS, f"`b` must have {a.shape[-1]} rows to fit `a` {a.shape}, got the shape {b.shape}"
         )
     sizes = {"B": math.prod(batch), "M": math.prod(rows), "N": math.prod(columns), "K": a.shape[-1]}
-    return Problem(sizes, {"y": Spec((*batch, *rows, *columns), a.dtype)}, regime_of(sizes["M"]))
+    y = Spec((*batch, *rows, *columns), a.dtype)
+    return epilogues.checked(Problem(sizes, {"y": y}, regime_of(sizes["M"])), epilogue, operands)
 
 
 @ct.kernel
-def _matmul(out: ct.Partition, a: ct.Array, b: ct.Array, span: ct.Constant[int]) -> None:
+def _matmul(
+    out: ct.Partition,
+    a: ct.Array,
+    b: ct.Array,
+    span: ct.Constant[int],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
+) -> None:
     ct.require(a.shape[-1] == b.shape[-2])
     (*batch, row, column), (*ones, height, width) = out.index, out.tile_shape
     working = activations.working_dtype(out.dtype)
@@ -69,7 +81,7 @@ def _matmul(out: ct.Partition, a: ct.Array, b: ct.Array, span: ct.Constant[int])
         left = ct.load(a, (*batch, row, turn), (*ones, height, span)).reshape((height, span))
         right = ct.load(b, (*batch, turn, column), (*ones, span, width)).reshape((span, width))
         total = ct.mma(left.astype(working), right.astype(working), total)
-    out.store(total.astype(out.dtype))
+    epilogue.store(out, total, operands)
 
 
 def _tall_configs(call: Call) -> list[dict[str, Any]]:
@@ -88,22 +100,31 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     return _tall_configs(call)
 
 
-def _run(a: Array, b: Array, *, out: Array, tile: tuple[int, int], span: int) -> None:
+def _run(
+    a: Array,
+    b: Array,
+    *,
+    epilogue: Function = None,
+    operands: Operands = (),
+    out: Array,
+    tile: tuple[int, int],
+    span: int,
+) -> None:
+    result = Output.of(out, epilogue, operands)
     if b.ndim == 1:
-        b, out = b[:, None], out[..., None]
+        b, result = b[:, None], result.view(lambda array: array[..., None])
     if a.ndim == 1:
-        a, out = a[None], out[..., None, :]
-    if out.ndim == 2:
-        _matmul(ct.partition(out, tile), a, b, span)
-        return
-    rank = min(max(out.ndim, 4), GRID_RANK)
-    a, b = (views.with_rank(np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])), rank) for x in (a, b))
-    result, finish = views.output_with_rank(out, rank)
-    _matmul(ct.partition(result, (1,) * (rank - 2) + tile), a, b, span)
+        a, result = a[None], result.view(lambda array: array[..., None, :])
+    batch, rank = result.array.shape[:-2], 2
+    if batch:
+        rank = min(max(len(batch) + 2, 4), GRID_RANK)
+        a, b = (views.with_rank(np.broadcast_to(x, (*batch, *x.shape[-2:])), rank) for x in (a, b))
+    result, finish = result.with_rank(rank)
+    _matmul(ct.partition(result.array, (1,) * (rank - 2) + tile), a, b, span, *result.arguments)
     finish()
 
 
-_register = functools.partial(tile_kernel.register, matmul)
+_register = functools.partial(tile_kernel.register, matmul, features=epilogues.FEATURES)
 _register(
     "tile_plain", efficiency=0.9, configs=_configs, precision=tile_kernel.float32_rounding(invariant=False)
 )(_run)

@@ -17,13 +17,13 @@ def _copy(out: ct.Partition, source: ct.Array) -> None:
     out.store(ct.load(source, out.index, out.tile_shape))
 
 
-def copy(destination: Array, source: Array) -> None:
-    """A launch, unlike NumPy's copy, can be captured."""
+def copy(destination: Array, source: Array, tile: tuple[int, ...] = (_COPY_WIDTH,)) -> None:
+    """A launch, unlike NumPy's copy, can be captured. `tile` is for the last axes."""
     if source.ndim > ir.GRID_RANK:
         for place in range(len(source)):
-            copy(destination[place], source[place])
+            copy(destination[place], source[place], tile)
     else:
-        _copy(ct.partition(destination, (1,) * (source.ndim - 1) + (_COPY_WIDTH,)), source)
+        _copy(ct.partition(destination, (1,) * (source.ndim - len(tile)) + tile), source)
 
 
 def _merged(array: Array, rank: int) -> tuple[int, ...]:
@@ -33,14 +33,16 @@ def _merged(array: Array, rank: int) -> tuple[int, ...]:
 
 
 def with_rank(array: Array, rank: int = 2) -> Array:
-    if array.ndim == rank:
-        return array
+    return array if array.ndim == rank else reshaped(array, _merged(array, rank))
+
+
+def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
     try:
-        return array.reshape(_merged(array, rank), copy=False)
+        return array.reshape(shape, copy=False)
     except ValueError:
         dense = np.empty(array.shape, array.dtype, like=array)
         copy(dense, array)
-        return dense.reshape(_merged(array, rank))
+        return dense.reshape(shape)
 
 
 def output_with_rank(out: Array, rank: int = 2) -> tuple[Array, Callable[[], None]]:

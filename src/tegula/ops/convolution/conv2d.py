@@ -8,10 +8,11 @@ import numpy as np
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Precision, Problem, Sampler
-from tegula.ops import contracts, tile_kernel
+from tegula.ops import contracts, epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.convolution import contract, kernels, planar, single_tap, winograd
 from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
+from tegula.ops.epilogues import Function, Operands, Output
 
 
 def _axes(taps: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
@@ -45,6 +46,9 @@ def _reference(
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
+    *,
+    epilogue: Function = None,
+    operands: Operands = (),
 ) -> Array:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
     plane = _plane(x, weight, axes, padding)
@@ -53,7 +57,7 @@ def _reference(
     y = np.zeros((*x.shape[:-3], groups, len(weight) // groups, *plane))
     for tap, window in contract.taps(grouped(weight, 0, groups), axes, tuple(plane)):
         y += np.einsum("goc,...gchw->...gohw", tap, padded[window], optimize=True)
-    return contract.with_bias(y, bias)
+    return epilogues.reference(contract.with_bias(y, bias), epilogue, operands)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -73,6 +77,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield sample((3, 19, 18), (5, 3, 7, 7), 5, "float32", "reversed", stride=2, padding=3)
     yield sample((2, 300, 15, 17), (70, 300, 1, 1), 70, "float32", "planar", padding="valid")
     yield sample((2, 5, 9, 8), (10, 1, 2, 3), 0, "float32", "planar", dilation=3, padding=4, groups=5)
+    fused = epilogues.sample(draw, (2, 21, 7, 9), -3)
+    yield sample((2, 35, 9, 11), (21, 35, 3, 3), 21, "float32", "channels-last", **fused)
 
 
 @dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
@@ -84,6 +90,9 @@ def conv2d(
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
+    *,
+    epilogue: Function = None,
+    operands: Operands = (),
 ) -> Problem:
     """Slides `weight [O, C / groups, KH, KW]` over `x [N, C, H, W]` or `[C, H, W]`, padded with zeros.
 
@@ -92,11 +101,16 @@ def conv2d(
     contract.check_operands(x, weight, groups)
     plane = _plane(x, weight, _axes(weight.shape[2:], stride, padding, dilation), padding)
     channels = weight.shape[1] * groups, weight.shape[0]
-    return contract.problem(x, weight, bias, channels, plane, plane[0] * plane[1])
+    problem = contract.problem(x, weight, bias, channels, plane, plane[0] * plane[1])
+    return epilogues.checked(problem, epilogue, operands)
 
 
 @tile_kernel.register(
-    conv2d, "tile_direct", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
+    conv2d,
+    "tile_direct",
+    efficiency=0.8,
+    features=epilogues.FEATURES,
+    precision=tile_kernel.float32_rounding(invariant=True),
 )
 def _run(
     x: Array,
@@ -107,17 +121,19 @@ def _run(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
+    epilogue: Function = None,
+    operands: Operands = (),
     out: Array,
 ) -> None:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
-    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
+    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
     weight = grouped(weight, 0, groups)
     if weight.shape[3:] == (1, 1) and axes[0].padding == axes[1].padding == 0:
-        single_tap.correlate(out, x, weight, bias, axes)
-    elif planar.suits(out, weight, axes):
-        planar.correlate(out, x, weight, bias, axes)
+        single_tap.correlate(result, x, weight, bias, axes)
+    elif planar.suits(result.array, weight, axes):
+        planar.correlate(result, x, weight, bias, axes)
     else:
-        kernels.correlate(out, x, weight, bias, axes)
+        kernels.correlate(result, x, weight, bias, axes)
 
 
 @tile_kernel.register(
@@ -125,6 +141,7 @@ def _run(
     "tile_winograd",
     efficiency=lambda call, platform: 0.7 * winograd.speedup(call),
     dtypes={"x": UP_TO_FLOAT32},
+    features=epilogues.FEATURES,
     accepts=winograd.refusal,
     precision=Precision(
         max_relative=1e-5, bit_stable=True, notes="float32; an input's rounding reaches 4x4 outputs"
@@ -139,8 +156,10 @@ def _run_winograd(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
+    epilogue: Function = None,
+    operands: Operands = (),
     out: Array,
 ) -> None:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
-    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
-    winograd.correlate(out, kernels.channels_last(x), weight, bias, axes)
+    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
+    winograd.correlate(result, kernels.channels_last(x), weight, bias, axes)

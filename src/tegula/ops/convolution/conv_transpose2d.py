@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Problem, Sampler
-from tegula.ops import tile_kernel
+from tegula.ops import epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS
 from tegula.ops.convolution import contract, kernels
 from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
+from tegula.ops.epilogues import Function, Operands, Output
 
 
 def _geometry(
@@ -44,6 +46,9 @@ def _reference(
     output_padding: Sizes = 0,
     groups: int = 1,
     dilation: Sizes = 1,
+    *,
+    epilogue: Function = None,
+    operands: Operands = (),
 ) -> Array:
     axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
     padded = (size + 2 * axis.padding for size, axis in zip(plane, axes, strict=True))
@@ -51,7 +56,8 @@ def _reference(
     for tap, window in contract.taps(grouped(weight, 0, groups), axes, x.shape[-2:]):
         y[window] += np.einsum("gco,...gchw->...gohw", tap, image.astype(np.float64), optimize=True)
     top, left = (axis.padding for axis in axes)
-    return contract.with_bias(y[..., top : top + plane[0], left : left + plane[1]], bias)
+    y = contract.with_bias(y[..., top : top + plane[0], left : left + plane[1]], bias)
+    return epilogues.reference(y, epilogue, operands)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -63,6 +69,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     options = {"stride": (3, 2), "padding": (1, 0), "output_padding": (2, 1), "dilation": (1, 2)}
     yield sample((2, 6, 5, 4), (6, 5, 2, 3), 10, "float32", "planar", groups=2, **options)
     yield sample((7, 5, 6), (7, 1, 3, 3), 0, "float32", "reversed", groups=7, padding=3, dilation=2)
+    fused = epilogues.sample(draw, (2, 5, 10, 8), -3)
+    yield sample((2, 6, 5, 4), (6, 5, 2, 2), 5, "float32", "channels-last", stride=2, **fused)
 
 
 @dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
@@ -75,6 +83,9 @@ def conv_transpose2d(
     output_padding: Sizes = 0,
     groups: int = 1,
     dilation: Sizes = 1,
+    *,
+    epilogue: Function = None,
+    operands: Operands = (),
 ) -> Problem:
     """The transpose of `conv2d`, for `x [N, C, H, W]` or `[C, H, W]` and `weight [C, O / groups, KH, KW]`.
 
@@ -83,7 +94,8 @@ def conv_transpose2d(
     contract.check_operands(x, weight, groups)
     plane = _geometry(x, weight, stride, padding, output_padding, dilation)[1]
     channels = weight.shape[0], weight.shape[1] * groups
-    return contract.problem(x, weight, bias, channels, plane, x.shape[-2] * x.shape[-1])
+    problem = contract.problem(x, weight, bias, channels, plane, x.shape[-2] * x.shape[-1])
+    return epilogues.checked(problem, epilogue, operands)
 
 
 def _phases(axis: Axis, taps: int, size: int) -> Iterator[tuple[slice, slice, Axis]]:
@@ -97,7 +109,11 @@ def _phases(axis: Axis, taps: int, size: int) -> Iterator[tuple[slice, slice, Ax
 
 
 @tile_kernel.register(
-    conv_transpose2d, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True)
+    conv_transpose2d,
+    "tile",
+    efficiency=0.7,
+    features=epilogues.FEATURES,
+    precision=tile_kernel.float32_rounding(invariant=True),
 )
 def _run(
     x: Array,
@@ -109,13 +125,16 @@ def _run(
     groups: int = 1,
     dilation: Sizes = 1,
     *,
+    epilogue: Function = None,
+    operands: Operands = (),
     out: Array,
 ) -> None:
     axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
-    x, out = (x, out) if x.ndim == 4 else (x[None], out[None])
+    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
     # Every phase reads the image, so it is laid out once.
     image = kernels.channels_last(x).transpose(0, 3, 1, 2)
     weight = grouped(weight, 0, groups).swapaxes(1, 2)
     phases = itertools.product(*map(_phases, axes, weight.shape[3:], plane))
     for (lines, high, down), (columns, wide, across) in phases:
-        kernels.correlate(out[..., lines, columns], image, weight[..., high, wide], bias, [down, across])
+        own = result.view(operator.itemgetter((..., lines, columns)))
+        kernels.correlate(own, image, weight[..., high, wide], bias, [down, across])

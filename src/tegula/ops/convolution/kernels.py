@@ -5,6 +5,7 @@ Weights are `[G, O, C, KH, KW]`, outputs `[N, G * O, H, W]`, and images dense `[
 """
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.ops import activations, gpu, loading, views
 from tegula.ops.convolution.contract import Axis, grouped
+from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
 
 # Heights are multiples of the 6 rows that a register block has.
@@ -27,16 +29,19 @@ SMALL_PLANE = 512
 _LARGEST_DEPTHWISE_MULTIPLIER = 4
 
 
-@ct.kernel
-def _rearrange(out: ct.Partition, source: ct.Array) -> None:
-    out.store(ct.load(source, out.index, out.tile_shape))
+def batched(x: Array, out: Output) -> tuple[Array, Output]:
+    return (x, out) if x.ndim == 4 else (x[None], out.view(lambda array: array[None]))
+
+
+def pixels_first(array: Array) -> Array:
+    return array.transpose(0, 2, 3, 1)
 
 
 def move(out: Array, source: Array) -> None:
     """Copies `[N, H, W, C]`, in tiles that suit a change of layout."""
     if is_flat(out, 1) and is_flat(source, 1):
         out, source = (array.reshape(len(array), 1, -1, array.shape[3]) for array in (out, source))
-    _rearrange(ct.partition(out, (1, 1, 128, out.shape[3] if 0 < out.shape[3] <= 4 else 32)), source)
+    views.copy(out, source, (128, out.shape[3] if 0 < out.shape[3] <= 4 else 32))
 
 
 def is_flat(array: Array, axis: int) -> bool:
@@ -80,9 +85,9 @@ def _taps_first(weight: Array) -> Array:
         # With the taps on one axis, a filter is read in runs and turned in registers.
         shape = groups, outputs, high * wide, channels
         tile = 1, 1, min(high * wide, 256), channels if channels <= 4 else 64 if channels <= 64 else 256
-        _rearrange(ct.partition(dense.reshape(shape), tile), ordered.reshape(shape))
+        views.copy(dense.reshape(shape), ordered.reshape(shape), tile)
     else:
-        _rearrange(ct.partition(dense, (1, 8, 1, 1, 256)), ordered)
+        views.copy(dense, ordered, (8, 1, 1, 256))
     return dense
 
 
@@ -117,6 +122,8 @@ def _patches(
     is_ragged: ct.Constant[bool],
     is_framed: ct.Constant[bool],
     on_gpu: ct.Constant[bool],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """`out` is `[images, pixels, G, O]`, and `weight` has a run of neighbours in `image` on its last axis."""
     (batch, block, group, panel), (_, rows, _, columns) = out.index, out.tile_shape
@@ -152,7 +159,7 @@ def _patches(
                 patch = ct.gather(image, starts + along, mask=mask, check_bounds=False)
                 filters = loading.matrix(weight, (group, panel, i, j, turn), (columns, depth), (1, 4))
                 total = ct.mma(patch.astype(working), filters.transpose().astype(working), total)
-    out.store(total.astype(out.dtype).reshape(out.tile_shape))
+    epilogue.store(out, total, operands)
 
 
 def _quotient(dividend: ct.Tile, divisor: ct.Tile, on_gpu: bool) -> ct.Tile:
@@ -204,7 +211,7 @@ def _fits_frame(axis: Axis, taps: int, inputs: int, outputs: int) -> bool:
     return 0 <= axis.padding <= taps and reach <= inputs + 2 * axis.padding
 
 
-def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def _multiply_patches(out: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     groups, outputs, channels = weight.shape[:3]
     filters = _taps_first(weight)
     # A few channels make a short product, so the taps of a line, which are neighbours in memory, join it.
@@ -213,19 +220,19 @@ def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, a
     if spans_taps:
         filters = filters.reshape(*filters.shape[:3], 1, weight.shape[4] * channels)
     # Masks along those runs would cost more than a copy of the image that needs none.
-    fits_frame = all(map(_fits_frame, axes, weight.shape[3:], x.shape[2:], out.shape[1:3]))
+    fits_frame = all(map(_fits_frame, axes, weight.shape[3:], x.shape[2:], out.array.shape[1:3]))
     if is_framed := spans_taps and channels > 0 and fits_frame:
         image = _with_margins(x, [axis.padding for axis in axes])
         axes = [axis._replace(padding=0) for axis in axes]
     else:
         image = channels_last(x)
-    lines, result = _lines(axes, image, out), out.reshape(len(out), -1, groups, outputs)
-    if is_flat(result, 0):
+    lines, result = _lines(axes, image, out.array), out.reshape(len(x), -1, groups, outputs)
+    if all(is_flat(array, 0) for array in (result.array, *result.operands)):
         result = result.reshape(1, -1, groups, outputs)
-    rows, columns = tile_for(out, len(result) * groups, result.shape[1], outputs)
-    depth = gpu.SPAN if gpu.runs(out) else _even_depth(filters.shape[4])
+    rows, columns = tile_for(x, len(result.array) * groups, result.array.shape[1], outputs)
+    depth = gpu.SPAN if gpu.runs(x) else _even_depth(filters.shape[4])
     _patches(
-        ct.partition(result, (1, rows, 1, columns)),
+        ct.partition(result.array, (1, rows, 1, columns)),
         image.reshape(-1),
         filters,
         None if bias is None else grouped(bias, 0, groups),
@@ -235,7 +242,8 @@ def _multiply_patches(out: Array, x: Array, weight: Array, bias: Array | None, a
         spans_taps,
         filters.shape[4] % depth != 0,
         is_framed,
-        gpu.runs(out),
+        gpu.runs(x),
+        *result.arguments,
     )
 
 
@@ -247,6 +255,8 @@ def _depthwise(
     bias: ct.Array | None,
     lines: _Lines,
     lanes: ct.Constant[int],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """A block makes one line of an image. `weight` is `[KH, KW, C]`, and lanes run along the channels."""
     ct.require((image.shape[3] == out.shape[3]) & (weight.shape[2] == out.shape[3]))
@@ -264,23 +274,25 @@ def _depthwise(
                         pixel = ct.load(image, (number, y, x, part), (1, 1, 1, lanes)).reshape(lanes)
                         tap = ct.load(weight, (i, j, part), (1, 1, lanes)).reshape(lanes)
                         total = ct.fma(pixel.astype(working), tap.astype(working), total)
-            ct.store(out, (number, line, column, part), total.astype(out.dtype).reshape((1, 1, 1, lanes)))
+            index = number, line, column, part
+            ct.store(out, index, epilogue.apply(total[None, None, None], operands, index).astype(out.dtype))
 
 
-def _multiply_depthwise(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def _multiply_depthwise(out: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     (channels, multiplier), image = weight.shape[:2], channels_last(x)
-    lines = _lines(axes, image, out)
+    lines = _lines(axes, image, out.array)
     lanes = min((64, 48, 32, 16, 8), key=lambda lanes: ct.cdiv(channels, lanes) * (lanes + 24))
     for own in range(multiplier):
         taps = channels_last(weight[None, :, own, 0])[0]
         biases = None if bias is None else bias[own::multiplier]
-        ct.launch(
-            None, out.shape[:2], _depthwise, (out[..., own::multiplier], image, taps, biases, lines, lanes)
-        )
+        part = out.view(operator.itemgetter((..., slice(own, None, multiplier))))
+        arguments = part.array, image, taps, biases, lines, lanes, *part.arguments
+        ct.launch(None, part.array.shape[:2], _depthwise, arguments)
 
 
-def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
-    out = result = out.transpose(0, 2, 3, 1)
+def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+    result = result.view(pixels_first)
+    out = result.array
     groups, outputs, channels = weight.shape[:3]
     if groups > 1 and channels == 1 and outputs <= _LARGEST_DEPTHWISE_MULTIPLIER:
         multiply, fits = _multiply_depthwise, out.strides[3] == out.itemsize
@@ -288,7 +300,7 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
         is_large = len(out) == 1 or out.shape[1] * out.shape[2] >= SMALL_PLANE
         multiply, fits = _multiply_patches, out.flags.c_contiguous or (is_flat(out, 1) and is_large)
     if not fits:
-        result = np.empty(out.shape, out.dtype, like=out)
+        result = result._replace(array=np.empty(out.shape, out.dtype, like=out))
     multiply(result, x, weight, bias, axes)
     if not fits:
-        move(out, result)
+        move(out, result.array)

@@ -16,6 +16,7 @@ from tegula.dispatch.platforms import this_platform
 from tegula.ops import activations, gpu, views
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, grouped
+from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
 
 # For so many filters in a tile, the lines whose sums and operands fit 16 registers.
@@ -127,6 +128,8 @@ def _bands(
     down: Any,
     rows: ct.Tile,
     sizes: ct.Constant[Any],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """`out` is `[N, G, O, H, W]`, `x` is `[N, G, C, H, W]`, and a band has `rows` tiles of lines."""
     shape = _Shape(*sizes)
@@ -145,7 +148,8 @@ def _bands(
                 for column in range(ct.cdiv(out.shape[4], shape.lanes)):
                     totals = _add_taps(biases, frame, weight, (first, row, column), down, shape)
                     tile = ct.cat(tuple(total[None, None, None] for total in totals), 2)
-                    ct.store(out, (number, group, panel, band * rows + row, column), tile.astype(out.dtype))
+                    index = number, group, panel, band * rows + row, column
+                    ct.store(out, index, epilogue.apply(tile, operands, index).astype(out.dtype))
 
 
 def suits(out: Array, weight: Array, axes: list[Axis]) -> bool:
@@ -165,13 +169,15 @@ def suits(out: Array, weight: Array, axes: list[Axis]) -> bool:
     )
 
 
-def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     """`weight` is `[G, O, C, KH, KW]`."""
+    out = result.array
     if out.strides[3] != out.itemsize:
-        planes, result = np.empty(x.shape, x.dtype), np.empty(out.shape, out.dtype)
+        planes = np.empty(x.shape, x.dtype, like=x)
+        result = result._replace(array=np.empty(out.shape, out.dtype, like=x))
         kernels.move(planes.transpose(0, 2, 3, 1), x.transpose(0, 2, 3, 1))
         correlate(result, planes, weight, bias, axes)
-        kernels.move(out.transpose(0, 2, 3, 1), result.transpose(0, 2, 3, 1))
+        kernels.move(out.transpose(0, 2, 3, 1), result.array.transpose(0, 2, 3, 1))
         return
     (groups, outputs, channels, high, wide), (down, across) = weight.shape, axes
     filters = next(count for count in _LINES if outputs % count == 0)
@@ -195,5 +201,6 @@ def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: lis
     if not weight.flags.c_contiguous:
         weight, scattered = np.empty(weight.shape, weight.dtype), weight
         views.copy(weight, scattered)
-    arrays = grouped(out, 1, groups), frame, grouped(x, 1, groups), weight.reshape(groups * outputs, -1), bias
-    ct.launch(None, (blocks,), _bands, (*arrays, (*down, high), rows, tuple(shape)))
+    result = result.view(lambda array: grouped(array, 1, groups))
+    arrays = result.array, frame, grouped(x, 1, groups), weight.reshape(groups * outputs, -1), bias
+    ct.launch(None, (blocks,), _bands, (*arrays, (*down, high), rows, tuple(shape), *result.arguments))

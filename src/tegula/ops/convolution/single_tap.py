@@ -7,6 +7,7 @@ from tegula.compiler.semantics import Array
 from tegula.ops import activations, gpu, loading
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, grouped
+from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.ops.products import tilings
 
 _SMALLEST_PLANE = 128
@@ -16,7 +17,13 @@ _PLANE_TILES = {64: ((264, 400), (132, 208), (66, 208)), 128: ((264, 208), (132,
 
 @ct.kernel
 def _planes(
-    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
+    out: ct.Partition,
+    x: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    depth: ct.Constant[int],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """`out` is `[N, G, O, pixels]`."""
     ct.require(x.shape[2] == weight.shape[2])
@@ -27,12 +34,18 @@ def _planes(
         filters = loading.matrix(weight, (group, panel, turn), (rows, depth), (1, 2))
         pixels = loading.matrix(x, (number, group, turn, block), (depth, columns), (2, 3))
         total = ct.mma(filters.astype(working), pixels.astype(working), total)
-    out.store(total.astype(out.dtype).reshape(out.tile_shape))
+    epilogue.store(out, total, operands)
 
 
 @ct.kernel
 def _pixels(
-    out: ct.Partition, x: ct.Array, weight: ct.Array, bias: ct.Array | None, depth: ct.Constant[int]
+    out: ct.Partition,
+    x: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    depth: ct.Constant[int],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """`out` is `[pixels, O]`, and there is one group."""
     ct.require(x.shape[1] == weight.shape[1])
@@ -43,7 +56,7 @@ def _pixels(
         pixels = ct.load(x, (block, turn), (rows, depth))
         filters = ct.load(weight, (turn, panel), (depth, columns), order="F")
         total = ct.mma(pixels.astype(working), filters.astype(working), total)
-    out.store(total.astype(out.dtype))
+    epilogue.store(out, total, operands)
 
 
 @ct.kernel
@@ -65,23 +78,26 @@ def _thinned(x: Array, axes: list[Axis]) -> Array:
     return dense
 
 
-def correlate(out: Array, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     """`weight` is `[G, O, C, 1, 1]`."""
+    out = result.array
     (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
     operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
     if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
         depth = 64 if channels <= 64 else 128
         on_cpu = tilings.by_finishing_time(_PLANE_TILES[depth], outputs, pixels, images * groups)[0]
         tile, depth = ((gpu.SIDE, gpu.SIDE), gpu.SPAN) if gpu.runs(out) else (on_cpu, depth)
-        tiles = ct.partition(out.reshape(images, groups, outputs, pixels), (1, 1, *tile))
-        _planes(tiles, _thinned(x, axes).reshape(images, groups, channels, pixels), *operands, depth)
+        result = result.reshape(images, groups, outputs, pixels)
+        planes = _thinned(x, axes).reshape(images, groups, channels, pixels)
+        _planes(ct.partition(result.array, (1, 1, *tile)), planes, *operands, depth, *result.arguments)
         return
     if x.strides[1] != x.itemsize:
         x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
-    image, result, count = kernels.channels_last(x), out.transpose(0, 2, 3, 1), images * pixels
-    if groups == 1 and image.shape[:3] == result.shape[:3] and result.flags.c_contiguous:
-        tiles = ct.partition(result.reshape(count, outputs), kernels.tile_for(out, 1, count, outputs))
+    image, last, count = kernels.channels_last(x), out.transpose(0, 2, 3, 1), images * pixels
+    if groups == 1 and image.shape[:3] == last.shape[:3] and last.flags.c_contiguous:
+        result = result.view(kernels.pixels_first).reshape(count, outputs)
+        tiles = ct.partition(result.array, kernels.tile_for(out, 1, count, outputs))
         depth = gpu.SPAN if gpu.runs(out) else 256
-        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1], depth)
+        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1], depth, *result.arguments)
     else:
-        kernels.correlate(out, image.transpose(0, 3, 1, 2), weight, bias, axes)
+        kernels.correlate(result, image.transpose(0, 3, 1, 2), weight, bias, axes)

@@ -16,6 +16,7 @@ from tegula.dispatch import Call, Code
 from tegula.ops import loading
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, Pair, pair
+from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
 
 _OUTPUTS, _TAPS, _SIDE, _POINTS = 4, 3, 6, 36
@@ -95,6 +96,8 @@ def _multiply(
     weight: ct.Array,
     bias: ct.Array | None,
     rows: ct.Constant[int],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """A block takes `rows` patches and a panel of filters. `out` is `[N, H, W, O]`."""
     ct.require((patches.shape[2] == _POINTS) & (patches.shape[3] == rows) & (patches.shape[4] == _DEPTH))
@@ -112,14 +115,22 @@ def _multiply(
             pixels = _transformed(_OF_PRODUCTS, square)
             # Every point reaches the first pixel, if only times zero, so this keeps any NaN.
             zeros += ct.extract(pixels, (0, 0), (1, _WIDTH)) * 0
-            _store(out, (number, down, across, panel), pixels, bias)
+            _store(out, (number, down, across, panel), pixels, bias, epilogue, operands)
     ct.store(spoiled, (block, panel), ct.sum(zeros))
 
 
-def _store(out: ct.Array, place: tuple[Any, ...], pixels: ct.Tile, bias: ct.Array | None) -> None:
+def _store(
+    out: ct.Array,
+    place: tuple[Any, ...],
+    pixels: ct.Tile,
+    bias: ct.Array | None,
+    epilogue: Epilogue,
+    operands: Operands,
+) -> None:
     if bias is not None:
         pixels += ct.load(bias, place[3], _WIDTH).astype(ct.float32)
-    ct.store(out, place, pixels.astype(out.dtype).reshape((1, _OUTPUTS, _OUTPUTS, _WIDTH)))
+    pixels = pixels.reshape((1, _OUTPUTS, _OUTPUTS, _WIDTH))
+    ct.store(out, place, epilogue.apply(pixels, operands, place).astype(out.dtype))
 
 
 @ct.kernel
@@ -131,6 +142,8 @@ def _repair(
     bias: ct.Array | None,
     rows: ct.Tile,
     padding: Pair,
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
 ) -> None:
     """The transforms spread an infinity or a NaN over its patch, so such a block is done again directly."""
     block, panel = ct.bid(1), ct.bid(0)
@@ -145,7 +158,7 @@ def _repair(
                     square = _square(image, number, top + tap // _TAPS, left + tap % _TAPS, turn, _OUTPUTS)
                     own = ct.extract(taps, (tap, 0), (_DEPTH, _WIDTH))
                     pixels = ct.mma(square.reshape((-1, _DEPTH)), own, pixels)
-            _store(out, (number, down, across, panel), pixels, bias)
+            _store(out, (number, down, across, panel), pixels, bias, epilogue, operands)
 
 
 def refusal(call: Call) -> tuple[str, str] | None:
@@ -182,9 +195,10 @@ def _height(patches: int, panels: int, thread_count: int) -> int:
     return min(_HEIGHTS, key=time)
 
 
-def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def correlate(out: Output, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     """`out` is `[N, O, H, W]`, `image` dense `[N, H, W, C]`, and `weight` `[O, C, 3, 3]`."""
-    result = out.transpose(0, 2, 3, 1)
+    out = out.view(kernels.pixels_first)
+    result = out.array
     count, panels = _patch_count(*result.shape[:3]), math.ceil(len(weight) / _WIDTH)
     rows = _height(count, panels, threads.get_num_threads())
     blocks, turns = math.ceil(count / rows), math.ceil(image.shape[3] / _DEPTH)
@@ -196,5 +210,12 @@ def correlate(out: Array, image: Array, weight: Array, bias: Array | None, axes:
     else:
         filters = kernels.channels_last(weight).reshape(len(weight), _TAPS**2, image.shape[3])
     spoiled = np.empty((blocks, panels), np.float32, like=image)
-    ct.launch(None, (panels, blocks), _multiply, (result, spoiled, patches, filters, bias, rows))
-    ct.launch(None, (panels, blocks), _repair, (result, spoiled, image, filters, bias, rows, padding))
+    ct.launch(
+        None, (panels, blocks), _multiply, (result, spoiled, patches, filters, bias, rows, *out.arguments)
+    )
+    ct.launch(
+        None,
+        (panels, blocks),
+        _repair,
+        (result, spoiled, image, filters, bias, rows, padding, *out.arguments),
+    )
