@@ -17,6 +17,11 @@ def must_record(torch: Any, arguments: tuple[Any, ...], named: dict[str, Any], o
     """Whether the call is part of a graph: a compiler's, or one of derivatives."""
     if torch.compiler.is_dynamo_compiling():
         return True
+    arguments = (
+        (*arguments, *[x for value in named.values() if type(value) in (tuple, list) for x in value])
+        if named
+        else arguments
+    )
     if torch.autograd.forward_ad._current_level >= 0:
         tensors = (x for x in (*arguments, *named.values()) if isinstance(x, torch.Tensor))
         if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
