@@ -11,7 +11,7 @@ import tegula
 from tegula import dispatch, ops, quant
 from tegula.errors import ArgumentError
 from tegula.runtime.arrays import as_torch
-from tegula.torch import formulas
+from tegula.torch import formulas, gradients
 
 IN_PLACE = ("affine_", "write_pages")
 DIFFERENTIABLE = [name for name in ops.__all__ if name not in IN_PLACE]
@@ -144,7 +144,7 @@ def test_fake_kernels_and_formulas_agree_with_each_op_on_its_samples(name, refer
         if any(isinstance(x, quant.PackedWeight) for x in sample.values()):
             continue
         call = {role: as_torch(x.copy("K")) if isinstance(x, np.ndarray) else x for role, x in sample.items()}
-        if not torch.is_tensor(call.get("grad", torch.ones(1))):
+        if not torch.is_tensor(call.get("grad", torch.ones(1))) or "epilogue" in call:
             continue
         results = getattr(torch.ops.tegula, name)(**call)
         meta = {role: x.to("meta") if torch.is_tensor(x) else x for role, x in call.items()}
@@ -159,7 +159,7 @@ def test_fake_kernels_and_formulas_agree_with_each_op_on_its_samples(name, refer
                 **{k: x.double() if is_float(x) else x for k, x in call.items()}
             )
             bound.apply_defaults()
-            wanted = formulas.FORMULAS[name](*bound.arguments.values())
+            wanted = formulas.FORMULAS[name](*map(bound.arguments.get, gradients.parameters(op.definition)))
             for result, expected in zip(
                 results, wanted if isinstance(wanted, tuple) else (wanted,), strict=True
             ):

@@ -22,6 +22,7 @@ from tegula.dispatch.receipts import Receipt
 from tegula.dispatch.registry import Band, Definition, Kernel, Oracle
 from tegula.errors import ArgumentError
 from tegula.runtime import devices
+from tegula.runtime.arrays import is_array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,7 +109,7 @@ def _fields(definition: Definition, declarations: Mapping[str, Any]) -> dict[str
     if isinstance(band := fields.get("band"), str):
         require_known("band", band, (each.name.lower() for each in Band))
         fields["band"] = Band[band.upper()]
-    for role in fields.get("dtypes", ()):
+    for role in (*fields.get("dtypes", ()), *fields.get("prepare", ())):
         require_known(f"argument of {definition.name}", role, definition.signature.parameters)
     for regime in fields.get("regimes", ()):
         require_known(f"regime of {definition.name}", regime, definition.regimes)
@@ -212,6 +213,24 @@ def explain(
     return selection.choose(
         definition, bound, kernel=kernel, regime=regime, platform=platform, explains=True
     ).receipt
+
+
+def prepare(op: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+    """Lays constant arguments out once, for many calls like this one. Tensors that will change are specs.
+
+    It gives the arguments to replace, by name. Each is a copy, which does not follow its original.
+    """
+    definition = registry.definition_of(op)
+    bound = selection.bind(definition, arguments, named)
+    chosen = selection.resolved(definition, bound)
+    call, found = chosen.valid_call, {}
+    for role, function in chosen.admitted[0].prepare.items():
+        if is_array(bound[role]):
+            value = function(samples.materialize({role: bound[role]})[role], call)
+            found |= {} if value is None else {role: placement.to_device(value, call.device)}
+    # A policy or an override may rule out the kernels that take the new form.
+    admitted = selection.choose(definition, bound | found).admitted
+    return found if admitted and admitted[0].band is not Band.REFERENCE else {}
 
 
 def tune(op: Any, /, *arguments: Any, kernel: str | None = None, **named: Any) -> list[tuning.Trial]:

@@ -105,7 +105,7 @@ def find(
     if accuracy.excess(record["errors"], bounds):  # It won under a looser policy.
         return None
     # Another shape of the bucket may not allow the configuration that won.
-    configs = winner.configs_for(call)
+    configs = winner.configs_for(call, platform)
     return winner, next((config for config in configs if as_stored(config) == record["config"]), configs[0])
 
 

@@ -77,8 +77,10 @@ class Kernel:
     """A last filter, which gives a refusal's code and sentence, or None."""
     cost: Callable[[Call, Platform], Any] | None = None
     precision: Precision = NOT_AUDITED
-    configs: Callable[[Call], Sequence[Config]] | None = None
-    """The configurations to tune among. The first is the default."""
+    configs: Callable[..., Sequence[Config]] | None = None
+    """Of the call, or of the call and the platform: the configurations to tune among, the default first."""
+    prepare: Mapping[str, Callable[[Any, Call], Any]] = field(default_factory=dict)
+    """For a role, turns a constant NumPy array into a form that runs faster, or gives None; see `prepare`."""
     capturable: bool = False
     """Whether all its work is tile launches, which a graph can replay."""
     also_on: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -105,8 +107,15 @@ class Kernel:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    def configs_for(self, call: Call) -> Sequence[Config | None]:
-        return (self.configs and self.configs(call)) or [None]
+    @functools.cached_property
+    def _configs_arity(self) -> int:
+        parameters = inspect.signature(self.configs).parameters.values() if self.configs else ()
+        return max(
+            1, sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+        )
+
+    def configs_for(self, call: Call, platform: Platform) -> Sequence[Config | None]:
+        return (self.configs and self.configs(*(call, platform)[: self._configs_arity])) or [None]
 
 
 Oracle = Callable[[Call, Kernel], float | None]

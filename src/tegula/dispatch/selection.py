@@ -339,7 +339,7 @@ class _Contest:
                 call,
             )
         winner, reason = admitted[0], self._why_it_won(admitted[0])
-        config, rivals = winner.configs_for(call)[0], self._rivals(admitted)
+        config, rivals = winner.configs_for(call, self.platform)[0], self._rivals(admitted)
         uses_records = policy.strategy != "predict" and not policy.deterministic
         record = records.find(call, rivals, self.platform, policy.bounds) if uses_records else None
         if record is not None:

@@ -35,11 +35,14 @@ class Trial(NamedTuple):
 
 def _measure(definition: Definition, chosen: Selection, arguments: Mapping[str, Any]) -> list[Trial]:
     """Fastest first, then those that were dropped. The caller's arrays are left as they are."""
-    call, policy = chosen.valid_call, chosen.receipt.policy
+    call, policy, platform = chosen.valid_call, chosen.receipt.policy, chosen.receipt.platform
     copies = running.with_copies(arguments)
     expected = accuracy.expected_of(definition, copies)
     # Every kernel's default comes before any kernel's variants, in case the budget runs out.
-    columns = ([Trial(kernel, each, None) for each in kernel.configs_for(call)] for kernel in chosen.admitted)
+    columns = (
+        [Trial(kernel, each, None) for each in kernel.configs_for(call, platform)]
+        for kernel in chosen.admitted
+    )
     entrants = [entrant for row in itertools.zip_longest(*columns) for entrant in row if entrant]
     runs: dict[int, Callable[[], None]] = {}
     spent = 0.0

@@ -81,7 +81,7 @@ def verify(
 def _judge(cases: list[_Case], verdicts: dict[Kernel, Verdict], limit: int | None, all_configs: bool) -> None:
     for kernel, verdict in verdicts.items():
         for case in [case for case in cases if case.suits(kernel)][:limit]:
-            for config in kernel.configs_for(case.call)[: None if all_configs else 1]:
+            for config in kernel.configs_for(case.call, case.platform)[: None if all_configs else 1]:
                 where = f"{case.call} on {case.family} inputs" + (f" with {dict(config)}" if config else "")
                 verdict.failures += [f"{where}: {each}" for each in case.problems(kernel, config, verdict)]
 
@@ -150,14 +150,14 @@ class _Case:
         ):
             yield "two runs gave different bits"
         # The deterministic policy ignores tuning, so only the default configuration must be invariant.
-        if not claim.invariant or config != kernel.configs_for(self.call)[0]:
+        if not claim.invariant or config != kernel.configs_for(self.call, self.platform)[0]:
             return
         for count in (1, 3) if self.platform.device == devices.HOST else ():
             with threads.using(count):
                 if not _same_bits(results, self._run(kernel, config, self.arguments)):
                     yield f"its bits changed on {count} threads"
         if (alone := self._last_row()) is not None:
-            own_config = kernel.configs_for(self._call_of(alone))[0]
+            own_config = kernel.configs_for(self._call_of(alone), self.platform)[0]
             if not _same_bits(
                 [result[-1:] for result in results], self._run(kernel, own_config, self._placed(alone))
             ):

@@ -16,6 +16,7 @@ from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.products import floats, integers
 from tegula.ops.products.method import Arrays, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
+from tegula.quant.layout import PANEL
 from tegula.runtime.arrays import Spec
 
 REGIMES = ("decode", "few_rows", "prompt")
@@ -127,6 +128,12 @@ def _linear(
     epilogue.store(out, activations.activate(product, activation), operands)
 
 
+def _packed(weight: Array, call: Call) -> PackedWeight | None:
+    """Fewer outputs than a panel has would be mostly padding."""
+    gains = weight.dtype.name in UP_TO_FLOAT32 and weight.shape[0] >= PANEL and weight.size
+    return quant.pack(weight) if gains else None
+
+
 def _register(family: Family) -> None:
     def shape_of(call: Call) -> Shape:
         return Shape(call.sizes["M"], call.tensors["weight"])
@@ -139,6 +146,7 @@ def _register(family: Family) -> None:
         accepts=lambda call: family.refusal("weight", call.tensors["weight"]),
         regimes=family.regimes,
         features=epilogues.FEATURES,
+        prepare={"weight": _packed},
         configs=lambda call: family.configs(shape_of(call)),
         precision=family.precision,
         # Where two are predicted alike, the more accurate one wins.
