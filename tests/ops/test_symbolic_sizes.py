@@ -14,9 +14,7 @@ def with_variable(described, extent):
     return Spec(shape, described.dtype, described.strides)
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in ops.__all__ if x not in ("matmul", "linear", "expert_linear", "moe")]
-)
+@pytest.mark.parametrize("name", ops.__all__)
 def test_a_contract_gives_shapes_in_terms_of_variables(name):
     definition, accepted = getattr(ops, name).definition, 0
     for sample, _ in zip(

@@ -1,7 +1,7 @@
 """A linear layer, with its bias and activation fused."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,8 +34,8 @@ def check_weight(name: str, weight: Any, x: Any) -> None:
         contracts.array(name, weight, UP_TO_FLOAT32 if x.dtype == np.float32 else [x.dtype.name])
 
 
-def regime_of(rows: int) -> str:
-    return REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
+def regime_of(rows: int) -> Callable[[], str]:
+    return lambda: REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
 
 
 def _reference(

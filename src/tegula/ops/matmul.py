@@ -49,12 +49,10 @@ def matmul(a: Any, b: Any, *, epilogue: Function = None, operands: Operands = ()
     a = contracts.array("a", a, FLOATS, min_rank=1)
     b = contracts.array("b", b, [a.dtype.name], min_rank=1)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
+    if (batch := contracts.broadcast(a.shape[:-2], b.shape[:-2])) is None:
         raise InvalidCall(
             Code.DIMENSIONS, f"the leading axes of `a` {a.shape} and `b` {b.shape} must broadcast"
-        ) from None
+        )
     if b.shape[-1 - len(columns)] != a.shape[-1]:
         raise InvalidCall(
             Code.DIMENSIONS, f"`b` must have {a.shape[-1]} rows to fit `a` {a.shape}, got the shape {b.shape}"
