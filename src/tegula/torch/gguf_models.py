@@ -11,9 +11,8 @@ from transformers import modeling_gguf_pytorch_utils as theirs
 from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 from tegula.errors import CheckpointError, TegulaWarning
-from tegula.quant import Checkpoint, PackedWeight
+from tegula.quant import Checkpoint, PackedWeight, pieces
 from tegula.quant.gguf_file import CONFIG_KEYS
-from tegula.torch import pieces
 from tegula.torch.packed import as_tensor
 
 # transformers reads these too, but takes seconds over it, and drops their head size and rope scaling.

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tegula import quant
 from tegula.errors import ArgumentError, TegulaWarning
-from tegula.quant import PackedWeight
-from tegula.torch import blobs, library, pieces
+from tegula.quant import PackedWeight, pieces
+from tegula.torch import blobs, library
 from tegula.torch.packed import KERNEL_DTYPES, RULES, PackedTensor, Rule, changed, is_packed, wrap
 
 aten, _library = torch.ops.aten, torch.ops.tegula

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tegula import ops
 from tegula.errors import ArgumentError, ArgumentTypeError
-from tegula.quant import PackedWeight
-from tegula.torch import library, pieces
+from tegula.quant import PackedWeight, pieces
+from tegula.torch import library
 from tegula.torch.packed import PackedTensor, is_packed
 
 PARTIAL = "partial"

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tegula import quant
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError
-from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.layout import Parts
-from tegula.quant.weight import assemble
+from tegula.quant.make import concatenate
+from tegula.quant.weight import PackedSpec, PackedWeight, assemble
 
 
 def _matrices(weight: PackedWeight) -> list[PackedWeight]:
@@ -70,7 +69,7 @@ def join_rows(weights: Sequence[PackedWeight]) -> PackedWeight | None:
     """Joins matrices, or stacks of them, along N. None unless they are alike."""
     if len({weight.shape[:-2] for weight in weights}) > 1:
         return None
-    joined = [quant.concatenate(same) for same in zip(*map(_matrices, weights), strict=True)]
+    joined = [concatenate(same) for same in zip(*map(_matrices, weights), strict=True)]
     whole = [matrix for matrix in joined if matrix is not None]
     if len(whole) < len(joined):
         return None
