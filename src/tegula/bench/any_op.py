@@ -34,7 +34,11 @@ def measure(op: Op, named: Mapping[str, Any]) -> list[Speed]:
         definition.check_values(**arguments)
     expected, runs = accuracy.expected_of(definition, arguments), []
     for kernel in chosen.admitted:
-        config = chosen.config if kernel is chosen.admitted[0] else kernel.configs_for(call)[0]
+        config = (
+            chosen.config
+            if kernel is chosen.admitted[0]
+            else kernel.configs_for(call, chosen.receipt.platform)[0]
+        )
         run, outputs = running.prepared(definition, kernel, config, call, arguments)
         run()
         if problem := accuracy.excess(accuracy.errors(outputs, expected), chosen.receipt.policy.bounds):

@@ -39,7 +39,11 @@ def run() -> Iterator[Result]:
             assert chosen.call is not None
             prepared = [
                 running.prepared(
-                    definition, kernel, kernel.configs_for(chosen.call)[0], chosen.call, arguments
+                    definition,
+                    kernel,
+                    kernel.configs_for(chosen.call, chosen.receipt.platform)[0],
+                    chosen.call,
+                    arguments,
                 )
                 for kernel in chosen.admitted
             ]
