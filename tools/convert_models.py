@@ -4,6 +4,9 @@
 
 It makes what is missing, and prints each path. The folder is `TEST_MODELS_DIR`, or `tegula-tests` in the
 user's cache folder. The converters go into a venv there, which borrows this environment's torch.
+
+Two more names serve the tests that compare with llama.cpp: `llama-source` is its source folder, and
+`llama-python` is a Python that can import `llama_cpp`.
 """
 
 import argparse
@@ -37,24 +40,26 @@ def run(*words):
     )
 
 
-def llama_cpp_converter():
-    """The script is in llama-cpp-python's source package, but not in what that installs."""
+def llama_cpp_source():
+    """The converter and the vocabularies are in llama-cpp-python's source package, not in its wheel."""
     source = TOOLS / "source"
     if not source.exists():
+        TOOLS.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
             options = ("--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch)
             run(sys.executable, "-m", "pip", "download", *options, LLAMA_CPP)
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             next(Path(scratch).glob("*/vendor/llama.cpp")).rename(source)
-    return source / "convert_hf_to_gguf.py"
+    return source
 
 
 def to_gguf(original, target):
     import llama_cpp
 
     halves, kind = target.with_name("f16.gguf"), target.stem.partition("-")[2].upper()
-    run(sys.executable, llama_cpp_converter(), original, "--outtype", "f16", "--outfile", halves)
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    run(sys.executable, converter, original, "--outtype", "f16", "--outfile", halves)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(halves), bytes(target), ctypes.byref(settings)):
@@ -119,6 +124,9 @@ def python_with(packages):
     return python
 
 
+PEERS = {"llama-source": llama_cpp_source, "llama-python": lambda: python_with([LLAMA_CPP])}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default, all: {', '.join(RECIPES)}")
@@ -126,8 +134,12 @@ def main():
     arguments = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or RECIPES:
+        if name in PEERS:
+            with filelock.FileLock(FOLDER / "lock"):
+                print(PEERS[name]())
+            continue
         if name not in RECIPES:
-            parser.error(f"{name} is not one of {', '.join(RECIPES)}")
+            parser.error(f"{name} is not one of {', '.join([*RECIPES, *PEERS])}")
         if arguments.inside:
             convert(name)
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -54,13 +55,22 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
+    chat_template_kwargs: Annotated[
+        str, typer.Option(metavar="JSON", help='Variables for the template: {"enable_thinking": false}.')
+    ] = "{}",
     exact: Exact = False,
     device: Device = "cpu",
 ) -> None:
     """Answer a prompt. Text goes to standard output; progress and speeds go to standard error."""
+    try:
+        arguments = json.loads(chat_template_kwargs)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"--chat-template-kwargs is not valid JSON: {error}") from None
 
     def ask(runner: Model) -> Generation:
-        return runner.generate(prompt, max_tokens, temperature, seed=seed, chat=not raw)
+        return runner.generate(
+            prompt, max_tokens, temperature, seed=seed, chat=not raw, chat_template_kwargs=arguments
+        )
 
     with loaded(model, quantize, exact, check=ask, device=device) as runner:
         answer = ask(runner)

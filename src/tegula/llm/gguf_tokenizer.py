@@ -1,87 +1,120 @@
-"""Rebuilds a tokenizer from the vocabulary that a GGUF file carries."""
+"""Rebuilds llama.cpp's tokenizer from the vocabulary that a GGUF file carries."""
 
-from collections.abc import Mapping
+import itertools
+import re
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-_CONTROL, _USER_DEFINED = 3, 4
+from tegula.llm.schemes import SCHEMES
+from tegula.llm.tokenization import MERGE_LIMIT, Codec, check_size
+from tegula.quant.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, Vocabulary
+
 _SPACE = "\u2581"
-# A file names only one of a model's stop tokens, and it need not be the one that ends a turn.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
-
-# How text is cut into words before merging is not in the file: it only names the scheme.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_PATTERNS = dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _WORDS % r"\p{N}{1,3}")
-_PATTERNS |= dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _WORDS % r"\p{N}")
+_KINDS = ("gpt2", "llama", "gemma4")
+_SEARCH_LIMIT = 1 << 25
+"""Of the summed squares of a SentencePiece vocabulary's token lengths. Gemma's has a third of it."""
 
 
-def build(fields: Mapping[str, Any]) -> Tokenizer:
-    """`fields` are the `tokenizer.ggml.*` keys, without that prefix."""
-    tokens = fields["tokens"]
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    if fields["model"] not in ("gpt2", "llama"):
-        raise ValueError(f"the kind {fields['model']!r} is not supported; expected gpt2 or llama")
-    tokenizer = (_byte_level if fields["model"] == "gpt2" else _sentencepiece)(fields, vocabulary)
-    kinds = zip(tokens, fields.get("token_type", ()), strict=False)
+def build(vocabulary: Vocabulary) -> Codec:
+    fields, tokens = vocabulary.fields, vocabulary.tokens
+    if fields["model"] not in _KINDS:
+        raise ValueError(f"the kind {fields['model']!r} is not supported; expected {', '.join(_KINDS)}")
+    if not tokens:
+        raise KeyError("tokens")
+    unusual = {number: kind for number, kind in enumerate(vocabulary.kinds) if kind not in (NORMAL, BYTE)}
+    added = {tokens[x]: kind for x, kind in unusual.items() if kind in (UNKNOWN, CONTROL, USER_DEFINED)}
+    check_size(tokens, added, len(fields.get("merges", ())))
+    tokenizer = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}[fields["model"]](vocabulary)
+    # llama.cpp knows by the model's name that Phi-3's tokens swallow the spaces after them.
+    strips = bool(re.search("phi-?3", str(fields.get("general.name")).lower()))
     tokenizer.add_tokens(
         [
-            AddedToken(x, normalized=False, special=kind == _CONTROL)
-            for x, kind in kinds
-            if kind in (_CONTROL, _USER_DEFINED)
+            AddedToken(
+                token,
+                normalized=False,
+                special=kind != USER_DEFINED,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for token, kind in added.items()
         ]
     )
-    if fields.get("add_bos_token", fields["model"] == "llama" or fields.get("pre", "").startswith("llama")):
-        start = {"id": "start", "ids": [fields["bos_token_id"]], "tokens": [tokens[fields["bos_token_id"]]]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[start])
-    return tokenizer
-
-
-def turn_ends(tokenizer: Tokenizer) -> set[int]:
-    return {number for token in _TURN_ENDS if (number := tokenizer.token_to_id(token)) is not None}
-
-
-def _byte_level(fields: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    scheme = fields.get("pre", "gpt-2")
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=scheme not in _PATTERNS)]
-    if scheme in _PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(Regex(_PATTERNS[scheme]), "isolated"))
-    elif scheme == "smollm":
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    elif scheme not in ("gpt-2", "default"):
-        raise ValueError(
-            f"the pre-tokenizer {scheme!r} is not supported; expected gpt-2, smollm, {', '.join(_PATTERNS)}"
-        )
-    merges = [merge.partition(" ")[::2] for merge in fields["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=scheme.startswith("llama")))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
-    if "qwen" in scheme:
-        tokenizer.normalizer = normalizers.NFC()
-    return tokenizer
-
-
-def _sentencepiece(fields: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    """SentencePiece joins whichever pair makes the token with the best score, so that orders the merges."""
-    scores = fields["scores"]
-    cuts = ((token[:cut], token[cut:]) for token in vocabulary for cut in range(1, len(token)))
-    merges = [pair for pair in cuts if pair[0] in vocabulary and pair[1] in vocabulary]
-    merges.sort(key=lambda pair: -scores[vocabulary["".join(pair)]])
-    unknown = fields["tokens"][fields.get("unknown_token_id", 0)]
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    start, end = frame(vocabulary)
+    ends = {name: number for name, number in (("start", start), ("end", end)) if number is not None}
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[name for name in ("start", "$A", "end") if name in (*ends, "$A")],
+        special_tokens=[{"id": name, "ids": [x], "tokens": [tokens[x]]} for name, x in ends.items()],
     )
-    prefixes = fields.get("add_space_prefix", True)
+    # User-defined tokens are stored as they are spelt, and unused ones have no text.
+    verbatim = {
+        number: tokens[number] if kind == USER_DEFINED else ""
+        for number, kind in unusual.items()
+        if kind not in (UNKNOWN, CONTROL)
+    }
+    return Codec(tokenizer, verbatim=verbatim)
+
+
+def frame(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
+    """The tokens that llama.cpp puts before and after every prompt."""
+    fields = vocabulary.fields
+    default = fields["model"] != "gpt2" or SCHEMES[fields.get("pre") or "default"].adds_start
+    adds_start = fields.get("add_bos_token", default) or fields["model"] == "gemma4"
+    return (
+        vocabulary.roles["bos"] if adds_start else None,
+        vocabulary.roles["eos"] if fields.get("add_eos_token") else None,
+    )
+
+
+def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Of two equal merges llama.cpp keeps the first, and the tokenizers library the last."""
+    cuts = ((merge, merge.find(" ", 1)) for merge in dict.fromkeys(vocabulary.fields["merges"]))
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
+
+
+def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
+    if (name := vocabulary.fields.get("pre") or "default") not in SCHEMES:
+        raise ValueError(f"the pre-tokenizer {name!r} is not supported")
+    scheme = SCHEMES[name]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in scheme.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, _merges(vocabulary), ignore_merges=scheme.whole_words))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return tokenizer
+
+
+def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
+    tokenizer = _over_characters(vocabulary, _merges(vocabulary), prefixes=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    """SentencePiece joins whichever pair makes the token with the best score, so that orders the merges."""
+    ids, scores = vocabulary.ids, vocabulary.fields.get("scores", [0] * len(vocabulary.tokens))
+    if sum(len(token) ** 2 for token in ids) > _SEARCH_LIMIT:
+        raise ValueError("its tokens are too long to search for merges")
+    # Among equal scores it takes the leftmost pair, which is the one that has grown the longest.
+    ordered = sorted(ids, key=lambda token: (-scores[ids[token]], -len(token)))
+    pairs = (
+        (left, right)
+        for token in ordered
+        for cut in range(len(token) - 1, 0, -1)
+        if (left := token[:cut]) in ids and (right := token[cut:]) in ids
+    )
+    check_size((), (), len(merges := list(itertools.islice(pairs, MERGE_LIMIT + 1))))
+    return _over_characters(
+        vocabulary, merges, prefixes=bool(vocabulary.fields.get("add_space_prefix", True))
+    )
+
+
+def _over_characters(vocabulary: Vocabulary, merges: list[tuple[str, str]], *, prefixes: bool) -> Tokenizer:
+    unknown = vocabulary.tokens[vocabulary.roles.get("unknown", 0)]
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE)] * prefixes + [normalizers.Replace(" ", _SPACE)]
     )
-    steps: list[Any] = [
-        decoders.Replace(_SPACE, " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", int(prefixes), 0),
-    ]
-    tokenizer.decoder = decoders.Sequence(steps)
+    steps: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixes)
     return tokenizer

@@ -9,7 +9,7 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +26,8 @@ from tegula.runtime.arrays import is_array
 from tegula.runtime.device_arrays import viewed
 
 if TYPE_CHECKING:
-    from tegula.llm.text import Messages, Text
+    from tegula.llm.chat import Messages
+    from tegula.llm.text import Text
 
 # The ops change their kernels often among few rows, and seldom among many.
 _WARM_UP_LENGTHS = (*range(1, 34), 48, 64, 96, 128, 192, 256, 384, CHUNK_TOKENS)
@@ -78,9 +79,10 @@ class Model:
     def text(self) -> Text:
         try:
             from tegula.llm.text import read_text
+
+            return read_text(self._checkpoint)
         except ModuleNotFoundError as error:
             raise TegulaError(f"generating text needs {error.name}; install Tegula's `llm` extra") from error
-        return read_text(self._checkpoint)
 
     def decoder(self) -> Decoder:
         """An empty sequence, to `feed` and `step` token by token."""
@@ -101,10 +103,14 @@ class Model:
         *,
         seed: int | None = None,
         chat: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generation:
         """Streams the answer. A string goes through the chat template, if there is one and `chat` is set.
 
         It ends at a stop token, after `max_tokens`, or with the context. Temperature 0 is greedy.
+        The template gets `tools`, `enable_thinking`, and any other variables in `chat_template_kwargs`.
         """
         for name, count in (("max_tokens", max_tokens), ("seed", seed or 0)):
             if not (isinstance(count, numbers.Integral) and count >= 0):
@@ -112,7 +118,8 @@ class Model:
         if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
             raise ArgumentError(f"temperature must be finite, and 0 or more, got {temperature!r}")
         continues = isinstance(prompt, str) and not (chat and self.text.template)
-        encoded = self.text.encode(prompt, chat=not continues)
+        arguments = _template_arguments(chat_template_kwargs, tools=tools, enable_thinking=enable_thinking)
+        encoded = self.text.encode(prompt, chat=not continues, **arguments)
         if max(encoded) >= self.config.vocabulary:
             raise CheckpointError(
                 f"{self._checkpoint.path}: its tokenizer gives the id {max(encoded)}, "
@@ -168,6 +175,16 @@ def _ignore(done: int, total: int) -> None:
     pass
 
 
+def _template_arguments(others: Mapping[str, Any] | None, **named: object) -> dict[str, Any]:
+    """One that is not given stays undefined, so that the template's own default holds."""
+    others = {} if others is None else others
+    if not isinstance(others, Mapping) or not all(isinstance(name, str) for name in others):
+        raise ArgumentError(f"chat_template_kwargs must map names to values, got {others!r:.60}")
+    if taken := sorted({"messages", "prompt", "chat", "self"}.intersection(others)):
+        raise ArgumentError(f"chat_template_kwargs cannot set {taken[0]!r}")
+    return {**others, **{name: value for name, value in named.items() if value is not None}}
+
+
 class Generation(Iterator[str]):
     """Pieces of text as they are made. Its attributes say how far it has come."""
 
@@ -185,6 +202,9 @@ class Generation(Iterator[str]):
         self.prompt_seconds = 0.0
         self.step_seconds: list[float] = []
         self._temperature, self._rng = temperature, rng
+        self._suppressed = [
+            number for number in model.text.suppressed_ids if number < model.config.vocabulary
+        ]
         self._context = contextvars.copy_context()
         self._pieces = model.text.stream(self._tokens(model, ids, limit), ids.tolist() if continues else [])
 
@@ -206,6 +226,9 @@ class Generation(Iterator[str]):
             yield token
 
     def _sample(self, logits: Array) -> int:
+        if self._suppressed:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
         if not np.isfinite(logits[best := int(logits.argmax())]):
             raise TegulaError("the model gave logits that are not finite; its weights may be damaged")
         if self._temperature == 0:

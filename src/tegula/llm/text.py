@@ -1,145 +1,132 @@
-"""A model's tokenizer, chat template and stop tokens."""
+"""A model's tokenizer, chat template and stop tokens, as the tool that made its file reads them."""
 
 from __future__ import annotations
 
-import json
-import re
+import importlib.util
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
 from tokenizers import Tokenizer
 
 from tegula.errors import ArgumentError, CheckpointError
-from tegula.llm import gguf_tokenizer
+from tegula.llm import folder_tokenizer, gguf_tokenizer, sandbox
+from tegula.llm.chat import Messages, Template
+from tegula.llm.folder_tokenizer import optional_json
+from tegula.llm.tokenization import Codec, blaming
 from tegula.quant import Checkpoint, files
+from tegula.quant.gguf_vocabulary import Vocabulary
 
-Messages = Sequence[Mapping[str, Any]]
-
-_BROKEN = "\ufffd"
-# transformers' own tag marks the answers for training, and changes no text.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_DEFAULT, _FOR_TOOLS = "default", "tool_use"
+_GGUF_NAMES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unknown": "unk", "padding": "pad"}
 
 
 @dataclass(frozen=True)
 class Text:
-    tokenizer: Tokenizer
-    template: str | None
-    special: Mapping[str, str]
-    """The tokens that a template may name, such as `bos_token`."""
+    codec: Codec
+    templates: Mapping[str, Template]
     stop_ids: frozenset[int]
+    suppressed_ids: frozenset[int]
+    """Tokens that are never sampled."""
 
-    def encode(self, prompt: str | Messages, *, chat: bool) -> list[int]:
-        """Messages always go through the chat template, which writes the special tokens itself."""
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.codec.tokenizer
+
+    @property
+    def template(self) -> str | None:
+        return self.templates[_DEFAULT].source if _DEFAULT in self.templates else None
+
+    def encode(self, prompt: str | Messages, *, chat: bool, **arguments: Any) -> list[int]:
+        """Messages always go through the chat template, which gets `arguments`, such as `tools`."""
         if not prompt:
             raise ArgumentError("the prompt is empty")
-        if chat and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ArgumentError("the prompt is not valid Unicode text") from None
-        if not (ids := self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids):
+        if chat or not isinstance(prompt, str):
+            ids = self._template_for(arguments).encode(_as_messages(prompt), arguments)
+        elif arguments:
+            raise ArgumentError(f"{', '.join(arguments)} needs a chat template, and this prompt has none")
+        else:
+            ids = self.codec.encode(prompt, add_special_tokens=True).ids
+        if not ids:
             raise ArgumentError("the prompt has no tokens")
-        return list(ids)
+        return ids
+
+    def render(self, prompt: str | Messages, **arguments: Any) -> str:
+        """What the chat template writes. Encoding this as a raw prompt would obey tokens typed in it."""
+        return self._template_for(arguments).render(_as_messages(prompt), arguments)
 
     def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
-        """Text as soon as its characters are whole: a token may hold only some of a character's bytes.
+        """The text of `tokens`, in whole characters, as it reads after the ids in `before`."""
+        return self.codec.stream(tokens, before)
 
-        Tokens are decoded after the ones before them, which decide whether a leading space is kept.
-        """
-        old, new, piece = list(before), [], ""
-        for token in tokens:
-            new.append(token)
-            known, text = self.tokenizer.decode(old), self.tokenizer.decode(old + new)
-            # One bad byte in a run of byte tokens spoils the characters before it too.
-            piece = text[len(known) :] if text.startswith(known) else self.tokenizer.decode(new)
-            if piece and not piece.endswith(_BROKEN):
-                yield piece
-                old, new, piece = new, [], ""
-        if piece:
-            yield piece
-
-    def _render(self, messages: Messages) -> str:
-        if self.template is None:
-            raise ArgumentError("this model has no chat template; pass the prompt as a string")
-        if not isinstance(messages, Sequence) or not all(isinstance(each, Mapping) for each in messages):
-            raise ArgumentError("a prompt is a string, or a list of messages with a role and a content")
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        # Jinja's own filter escapes HTML, which no model was trained on.
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            source = _GENERATION_TAG.sub(
-                lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.template
-            )
-            return sandbox.from_string(source).render(
-                messages=messages, add_generation_prompt=True, **helpers, **self.special
-            )
-        except ArgumentError:
-            raise
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise CheckpointError(f"the model's chat template failed: {error}") from None
+    def _template_for(self, arguments: Mapping[str, Any]) -> Template:
+        has_tools = arguments.get("tools") is not None and _FOR_TOOLS in self.templates
+        if template := self.templates.get(_FOR_TOOLS if has_tools else _DEFAULT):
+            return template
+        raise ArgumentError("this model has no chat template; pass the prompt as a string")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ArgumentError(f"the model's chat template refuses these messages: {message}")
+def _as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def read_text(checkpoint: Checkpoint) -> Text:
-    if not checkpoint.metadata:
+    if importlib.util.find_spec("jinja2") is None:  # Only the sandbox imports it.
+        raise ModuleNotFoundError(name="jinja2")
+    sandbox.start()
+    with blaming(f"{checkpoint.path}: cannot build its tokenizer"):
+        if checkpoint.metadata:
+            return from_gguf(checkpoint.metadata)
         folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-        return _from_folder(folder, checkpoint.config)
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in checkpoint.metadata.items()}
-    try:
-        tokenizer = gguf_tokenizer.build(fields)
-        ids = {
-            name: fields[f"{name}_token_id"]
-            for name in ("bos", "eos", "eot", "eom")
-            if f"{name}_token_id" in fields
-        }
-        special = {f"{name}_token": fields["tokens"][number] for name, number in ids.items()}
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CheckpointError(f"{checkpoint.path}: cannot build its tokenizer: {problem}") from None
-    stop_ids = {number for name, number in ids.items() if name != "bos"} | gguf_tokenizer.turn_ends(tokenizer)
-    return Text(tokenizer, fields.get("tokenizer.chat_template"), special, frozenset(stop_ids))
+        return from_folder(folder, checkpoint.config)
 
 
-def _from_folder(folder: Path, config: Mapping[str, Any]) -> Text:
-    def optional(name: str) -> dict[str, Any]:
-        return files.read_json(folder / name) if (folder / name).exists() else {}
+def from_gguf(metadata: Mapping[str, Any]) -> Text:
+    vocabulary = Vocabulary(metadata)
+    codec = gguf_tokenizer.build(vocabulary)
+    special = {
+        f"{name}_token": vocabulary.tokens[vocabulary.roles[role]]
+        for role, name in _GGUF_NAMES.items()
+        if role in vocabulary.roles
+    }
+    sources = {
+        _DEFAULT: metadata.get("tokenizer.chat_template"),
+        _FOR_TOOLS: metadata.get(f"tokenizer.chat_template.{_FOR_TOOLS}"),
+    }
+    templates = _templates(sources, codec, special, *gguf_tokenizer.frame(vocabulary))
+    return Text(codec, templates, vocabulary.stop_ids, vocabulary.suppressed_ids)
 
-    source = _read(folder / "tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_str(source)
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        raise CheckpointError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    settings = optional("tokenizer_config.json")
-    special = {}
-    for name, value in (optional("special_tokens_map.json") | settings).items():
-        token = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(token, str):
-            special[name] = token
-    own_file = folder / "chat_template.jinja"
-    template = _read(own_file) if own_file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
-        template = next(defaults, {}).get("template")
-    stops = [optional("generation_config.json").get("eos_token_id"), config.get("eos_token_id")]
-    stops.append(tokenizer.token_to_id(special.get("eos_token", "")))
-    listed = (number for each in stops for number in (each if isinstance(each, list) else [each]))
-    return Text(tokenizer, template, special, frozenset(number for number in listed if type(number) is int))
+
+def from_folder(folder: Path, config: Mapping[str, Any]) -> Text:
+    settings = optional_json(folder / "tokenizer_config.json")
+    codec, special = folder_tokenizer.build(folder, settings, config)
+    paths = {
+        _DEFAULT: folder / "chat_template.jinja",
+        _FOR_TOOLS: folder / "additional_chat_templates" / f"{_FOR_TOOLS}.jinja",
+    }
+    sources = {name: _read(path) for name, path in paths.items() if path.exists()}
+    sources = sources or settings.get("chat_template") or {}
+    if isinstance(sources, list):
+        sources = {each["name"]: each["template"] for each in sources}
+    templates = _templates(sources if isinstance(sources, dict) else {_DEFAULT: sources}, codec, special)
+    generation = optional_json(folder / "generation_config.json")
+    end = codec.tokenizer.token_to_id(special.get("eos_token", ""))
+    stop_ids = _ids_in(generation.get("eos_token_id"), config.get("eos_token_id"), end)
+    return Text(codec, templates, stop_ids, _ids_in(generation.get("suppress_tokens")))
+
+
+def _templates(
+    sources: Mapping[str, object], codec: Codec, special: Mapping[str, str], *frame: int | None
+) -> dict[str, Template]:
+    if wrong := [source for source in sources.values() if not isinstance(source, str | None)]:
+        raise ValueError(f"a chat template must be text, got {type(wrong[0]).__name__}")
+    return {name: Template(str(source), codec, special, *frame) for name, source in sources.items() if source}
+
+
+def _ids_in(*values: object) -> frozenset[int]:
+    listed = (number for each in values for number in (each if isinstance(each, list) else [each]))
+    return frozenset(number for number in listed if type(number) is int and number >= 0)
 
 
 def _read(path: Path) -> str:
