@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import weakref
 
@@ -8,7 +9,8 @@ from runtime.samples import copy
 
 import tegula
 import tegula.tile as ct
-from tegula.runtime.arrays import address_of, as_numpy, as_torch
+from tegula import ops, quant
+from tegula.runtime.arrays import address_of, as_numpy, as_torch, capsule_pointer
 
 
 class Producer:
@@ -33,7 +35,8 @@ VIEWS = {
     "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
     "one column": lambda x: x[:, 3:4],
     "empty": lambda x: x[:0],
-    "masked": np.ma.masked_array,
+    "subclass": lambda x: x.view(np.recarray),
+    "memoryview": lambda x: memoryview(x[::2]),
     "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
     "DLPack": lambda x: Producer(x[::-1, 1::2]),
     "old DLPack": lambda x: OldProducer(x.T),
@@ -56,7 +59,7 @@ def test_a_view_reads_as_its_contiguous_copy(view, backend, rng):
         assert np.array_equal(out, expected)
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, Producer, OldProducer])
+@pytest.mark.parametrize("wrap", [np.asarray, memoryview, Producer, OldProducer])
 def test_writes_land_in_the_callers_memory_and_nowhere_else(wrap):
     whole = np.zeros((6, 10), np.float32)
     copy(ct.partition(wrap(whole[:, ::2]), (4, 8)), np.ones((6, 5), np.float32))
@@ -121,6 +124,7 @@ def test_a_view_keeps_its_owner_alive_and_then_lets_go(wrap):
         (np.zeros((4, 8), "f4,i1")["f0"], "not whole elements"),
         (Producer(np.zeros((4, 8), np.complex64)), "dtype"),
         (Producer(np.zeros((4, 8), object)), "DLPack"),
+        (np.ma.masked_equal(np.eye(4, 8, dtype=np.float32), 1), "masked array"),
         ({}, "is a dict"),
         (tegula.Spec((4, 8), np.float32), "no memory"),
     ],
@@ -146,6 +150,74 @@ def test_tensors_without_plain_memory_are_refused(kind, torch):
     list(copied(torch.complex(x, x).imag, out))
     with pytest.raises(tegula.TegulaError, match="`x`"):
         copy(ct.partition(out, (4, 8)), bad)
+
+
+def test_a_masked_array_is_refused_where_a_plain_one_has_been_before():
+    x = np.ones((4, 32), np.float32)
+    masked = np.ma.masked_array(x.copy(), np.eye(4, 32))
+    calls = [ops.softmax, lambda y: ops.softmax(x, out=y), lambda y: quant.quantize(y, "q8_0")]
+    for call in [*calls, lambda y: tegula.to_device(y, "cpu")]:
+        for _ in range(12):
+            call(x.copy())
+        with pytest.raises(tegula.TegulaError, match="masked array"):
+            call(masked)
+
+
+def test_an_op_takes_a_memoryview():
+    x, out = np.float32([[0, 1, 2]]), bytearray(12)
+    expected = np.exp(x) / np.exp(x).sum()
+    assert np.allclose(ops.softmax(memoryview(x)), expected)
+    ops.softmax(x, out=memoryview(out).cast("f", (1, 3)))
+    assert np.allclose(np.frombuffer(out, np.float32), expected)
+
+
+class Elsewhere(Producer):
+    """Labels NumPy's capsule with another device or version. The offsets are those of dlpack.h."""
+
+    def __init__(self, array, device, *, has_host_view=True, major=1, flags=0):
+        super().__init__(array)
+        self.device, self.has_host_view, self.major, self.flags = device, has_host_view, major, flags
+
+    def __dlpack_device__(self):
+        return self.device, 0
+
+    def __dlpack__(self, *, max_version, dl_device=None, copy=None):
+        if dl_device and not self.has_host_view:
+            raise BufferError("that needs a copy")
+        array = self.array.copy() if dl_device and copy is not False else self.array
+        capsule = array.__dlpack__(max_version=max_version)
+        words = (ctypes.c_int32 * 11).from_address(capsule_pointer(capsule, b"dltensor_versioned"))
+        words[0], words[6], words[10] = self.major, self.flags, dl_device[0] if dl_device else self.device
+        return capsule
+
+
+CPU, CUDA, CUDA_PINNED, METAL, ROCM_PINNED = 1, 2, 3, 8, 11
+
+
+@pytest.mark.parametrize(
+    ("device", "has_host_view"),
+    [(METAL, True), (CUDA_PINNED, True), (CUDA_PINNED, False), (ROCM_PINNED, False)],
+)
+def test_memory_that_the_host_shares_with_a_gpu_is_written_in_place(device, has_host_view):
+    out = np.zeros((4, 8), np.float32)
+    copy(ct.partition(Elsewhere(out, device, has_host_view=has_host_view), (4, 8)), np.ones_like(out))
+    assert out.all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": CUDA}, "must be in host memory"),
+        ({"device": METAL, "has_host_view": False}, "must be in host memory"),
+        ({"device": CPU, "major": 2}, r"version 2\.\d of DLPack"),
+        ({"device": CPU, "flags": 2}, "read-only"),
+    ],
+)
+def test_a_producer_that_cannot_be_written_in_place_is_refused(options, message):
+    out = np.zeros((4, 8), np.float32)
+    with pytest.raises(tegula.TegulaError, match=f"`out`.*{message}"):
+        copy(ct.partition(Elsewhere(out, **options), (4, 8)), np.ones_like(out))
+    assert not out.any()
 
 
 def test_a_spec_is_row_major_unless_told_otherwise():

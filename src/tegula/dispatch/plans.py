@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tegula.dispatch import placement, profiling, running, selection, tuning
@@ -29,7 +28,7 @@ from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
 from tegula.runtime import devices, graph, safety
-from tegula.runtime.arrays import as_numpy, is_array, is_torch
+from tegula.runtime.arrays import is_array, is_torch, tensor_allocator, view_of_tensor
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 from tegula.runtime.routine import Routine
 
@@ -37,20 +36,13 @@ log = logging.getLogger("tegula.dispatch")
 
 # Warnings are given two frames below `Op.__call__`, and point at its caller.
 _CALLER = 4
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
 def _viewed(value: Any) -> Any:
-    """torch's own view is several times cheaper than DLPack, but lacks the narrow floats."""
-    torch = sys.modules["torch"]
-    if not isinstance(value, torch.Tensor):
-        return tuple(map(_viewed, value)) if type(value) is tuple else value
-    if value.dtype is torch.bfloat16:
-        return value.view(torch.uint16).numpy().view(_BFLOAT16)
-    if value.requires_grad:
-        value = value.detach()
-    return value.numpy() if value.itemsize > 1 else as_numpy(value, "an argument")
+    if isinstance(value, sys.modules["torch"].Tensor):
+        return view_of_tensor(value)
+    return tuple(map(_viewed, value)) if type(value) is tuple else value
 
 
 def _all_viewed(arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -78,7 +70,7 @@ class Plan:
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
         gives_torch = is_torch(next(filter(is_array, bound.values()), None))
         allocators = [
-            running.tensor_allocator(spec) if gives_torch and spec else running.allocator(spec, call.device)
+            tensor_allocator(spec) if gives_torch and spec else running.allocator(spec, call.device)
             for spec in running.written(definition, call)
         ]
         self._allocate: Any = (

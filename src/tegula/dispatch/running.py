@@ -16,7 +16,7 @@ from tegula.dispatch.platforms import this_platform
 from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
 from tegula.runtime import device_arrays, devices, timing
-from tegula.runtime.arrays import Spec, address_of, as_torch
+from tegula.runtime.arrays import Spec, address_of
 
 _ALIGNMENT = 64
 # Below this, aligning an output costs more than its split cache lines would.
@@ -85,7 +85,7 @@ def allocator(spec: Spec | None, device: str = devices.HOST) -> Callable[[], Any
         return lambda: None
     if device != devices.HOST:
         return lambda: device_arrays.allocate(devices.queue_of(device), spec)
-    if _is_small_and_plain(spec):
+    if spec.nbytes < _WORTH_ALIGNING and spec.strides == Spec(spec.shape, spec.dtype).strides:
         return functools.partial(np.empty, spec.shape, spec.dtype)
     # A contract may order an output's axes differently in memory, such as with the channels last.
     strides = [stride * spec.itemsize for stride in spec.strides] if spec.size else None
@@ -95,18 +95,6 @@ def allocator(spec: Spec | None, device: str = devices.HOST) -> Callable[[], Any
         return np.ndarray(spec.shape, spec.dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
 
     return aligned
-
-
-def tensor_allocator(spec: Spec) -> Callable[[], Any]:
-    """torch makes a small tensor sooner than it wraps an array. NumPy puts large arrays on huge pages."""
-    if _is_small_and_plain(spec):
-        return functools.partial(as_torch(np.empty(0, spec.dtype)).new_empty, spec.shape)
-    allocate = allocator(spec)
-    return lambda: as_torch(allocate())
-
-
-def _is_small_and_plain(spec: Spec) -> bool:
-    return spec.nbytes < _WORTH_ALIGNING and spec.strides == Spec(spec.shape, spec.dtype).strides
 
 
 def with_copies(arguments: Mapping[str, Any], roles: Collection[str] | None = None) -> dict[str, Any]:

@@ -5,20 +5,26 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import mmap
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from tegula.compiler import dtypes
 from tegula.compiler.errors import TileError
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, ArgumentTypeError
+from tegula.runtime import torch_internals
 from tegula.runtime.sizes import Extent, Size, variable
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_WORTH_HUGE_PAGES = 4 << 20
 
 
 @dataclass(frozen=True, init=False)
@@ -94,7 +100,7 @@ class Partitioned(NamedTuple):
 
 
 def is_array(candidate: Any) -> bool:
-    return hasattr(type(candidate), "__dlpack__")
+    return hasattr(type(candidate), "__dlpack__") or type(candidate) is memoryview
 
 
 def is_torch(candidate: Any) -> bool:
@@ -120,7 +126,11 @@ def address_of(array: Array) -> int:
 
 def as_numpy(candidate: Any, name: str) -> Array:
     """A view of the same memory, which keeps its owner alive."""
-    if isinstance(candidate, np.ndarray):
+    if isinstance(candidate, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise ArgumentTypeError(
+            f"`{name}` is a masked array, whose mask kernels would ignore; pass its filled() or its data"
+        )
+    if isinstance(candidate, np.ndarray | memoryview):
         array = np.asarray(candidate)
     elif hasattr(candidate, "shadow") or is_gpu_tensor(candidate):
         raise ArgumentError(
@@ -141,6 +151,54 @@ def as_numpy(candidate: Any, name: str) -> Array:
     if any(stride % array.itemsize for stride in array.strides):
         raise ArgumentError(f"`{name}` has the strides {array.strides}, which are not whole elements")
     return array
+
+
+class _Exported:
+    """Hands NumPy a tensor's capsule, without the microseconds that `Tensor.__dlpack__` spends on checks."""
+
+    __slots__ = ("tensor",)
+    tensor: Any
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return torch_internals.to_dlpack(self.tensor)
+
+
+def view_of_tensor(tensor: Any) -> Array:
+    """A quick `as_numpy`, for a tensor of a form that it has accepted before.
+
+    `Tensor.numpy()` would forbid the storage ever to be resized. This view is void once the storage moves.
+    """
+    torch, exported = sys.modules["torch"], _Exported()
+    if tensor.dtype is torch.bfloat16:
+        exported.tensor = tensor.view(torch.uint16)
+        return np.from_dlpack(exported).view(_BFLOAT16)
+    if tensor.itemsize == 1 and tensor.is_floating_point():
+        return as_numpy(tensor, "an argument")
+    exported.tensor = tensor
+    return np.from_dlpack(exported)
+
+
+def tensor_allocator(spec: Spec) -> Callable[[], Any]:
+    """Gives a function that makes tensors in torch's own memory, which alone can be resized."""
+    model = as_torch(np.empty(0, spec.dtype))
+    if spec.strides == Spec(spec.shape, spec.dtype).strides:
+        allocate = functools.partial(model.new_empty, spec.shape)
+    else:
+        allocate = functools.partial(model.new_empty_strided, spec.shape, spec.strides)
+    if spec.nbytes < _WORTH_HUGE_PAGES or sys.platform != "linux":
+        return allocate
+    advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+    def on_huge_pages() -> Any:
+        """As NumPy does. Touching fresh memory then takes under half the time."""
+        tensor = allocate()
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        advise(tensor.data_ptr() + skipped, spec.nbytes - skipped, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return on_huge_pages
 
 
 def as_torch(array: Array) -> Any:
@@ -173,11 +231,19 @@ class _DLTensor(ctypes.Structure):
 
 
 class _DLManagedTensorVersioned(ctypes.Structure):
-    _fields_ = (("header", ctypes.c_uint64 * 3), ("flags", ctypes.c_uint64), ("tensor", _DLTensor))
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_size_t * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
 
 
-_DLPACK_CPU = 1
-_DLPACK_READ_ONLY = 1
+_DLPACK_VERSION = (1, 1)
+_DLPACK_CPU, _DLPACK_METAL = 1, 8
+_DLPACK_PINNED = (3, 11)  # By CUDA and by ROCm.
+_DLPACK_READ_ONLY, _DLPACK_IS_COPIED = 1, 2
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
@@ -187,13 +253,27 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 
 
+def _capsule_of(producer: Any) -> Any:
+    """Memory that the CPU shares with a GPU is asked for as the CPU sees it."""
+    has_device = hasattr(producer, "__dlpack_device__") and not is_torch(producer)
+    device = producer.__dlpack_device__()[0] if has_device else _DLPACK_CPU
+    try:
+        if device == _DLPACK_METAL or device in _DLPACK_PINNED:
+            try:
+                return producer.__dlpack__(
+                    max_version=_DLPACK_VERSION, dl_device=(_DLPACK_CPU, 0), copy=False
+                )
+            except (BufferError, ValueError):
+                pass  # Pinned memory will do as it is, and Metal's is refused by name.
+        return producer.__dlpack__(max_version=_DLPACK_VERSION)
+    except TypeError:  # It predates these keywords.
+        return producer.__dlpack__()
+
+
 def _from_dlpack(producer: Any, name: str) -> Array:
     """NumPy's own importer refuses bfloat16 and the 8-bit floats."""
     try:
-        try:
-            capsule = producer.__dlpack__(max_version=(1, 1))
-        except TypeError:
-            capsule = producer.__dlpack__()
+        capsule = _capsule_of(producer)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ArgumentTypeError(f"`{name}` cannot be shared through DLPack: {error}") from error
     label = _capsule_name(capsule)
@@ -201,10 +281,15 @@ def _from_dlpack(producer: Any, name: str) -> Array:
         tensor, read_only = _DLTensor.from_address(capsule_pointer(capsule, label)), False
     else:
         managed = _DLManagedTensorVersioned.from_address(capsule_pointer(capsule, label))
-        tensor, read_only = managed.tensor, bool(managed.flags & _DLPACK_READ_ONLY)
+        if managed.major != _DLPACK_VERSION[0]:
+            raise ArgumentTypeError(
+                f"`{name}` comes in version {managed.major}.{managed.minor} of DLPack, but Tegula reads 1.x"
+            )
+        # What a kernel wrote to a copy would be lost.
+        tensor, read_only = managed.tensor, bool(managed.flags & (_DLPACK_READ_ONLY | _DLPACK_IS_COPIED))
     if tensor.lanes != 1:
         raise ArgumentTypeError(f"`{name}` has a dtype that kernels cannot read")
-    if tensor.device_type != _DLPACK_CPU:
+    if tensor.device_type not in (_DLPACK_CPU, *_DLPACK_PINNED):
         raise ArgumentError(
             f"`{name}` must be in host memory, but is on {getattr(producer, 'device', 'a device')}"
         )

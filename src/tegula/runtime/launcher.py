@@ -15,8 +15,8 @@ from tegula.backends import interpreter
 from tegula.compiler import ir
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.passes.checks import CheckReport
-from tegula.runtime import compilation, device_launches, devices, graph, native, routine, safety
-from tegula.runtime.arrays import Partitioned, Spec, is_array
+from tegula.runtime import autograd, compilation, device_launches, devices, graph, native, routine, safety
+from tegula.runtime.arrays import Partitioned, Spec, is_array, is_torch
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
 from tegula.runtime.specialization import Specialization
@@ -54,7 +54,7 @@ class Launcher(abc.ABC):
         self._parameters, self._modes, self._constant_grid = parameters, modes, constant_grid
         self._native_modes = bytes([constant_grid, *(mode.is_exact for mode in modes)])
         self._probes: dict[bytes, tuple[Any, ...]] = {}
-        self._shortcuts: dict[Any, tuple[device_launches.Shortcut, list[Any]]] = {}
+        self._shortcuts: dict[Any, tuple[device_launches.Shortcut, int, list[Any]]] = {}
         self._table: dict[tuple[Signature, bool], Specialization] = {}
 
     @abc.abstractmethod
@@ -160,6 +160,7 @@ class Launcher(abc.ABC):
         if self._shortcuts:
             form, arrays = device_launches.form_of(grid, arguments)
             if found := self._shortcuts.get(form):
+                self._tell_torch(_tensors_in(arguments), found[1])
                 found[0].run(arrays)
                 return
         binding = self._bind(arguments)
@@ -172,6 +173,12 @@ class Launcher(abc.ABC):
         chosen = self._for_memory(plain, binding)
         if math.prod(counts) == 0:
             return
+        written = sum(
+            1 << number
+            for number, x in enumerate(binding.arrays)
+            if x.slot in plain.written_slots or x.partition
+        )
+        self._tell_torch(binding.tensors, written)
         if (device := devices.executor(binding.device)) != devices.HOST:
             queue = devices.queue_of(device)
             device_launches.launch(queue, chosen, counts, binding)
@@ -180,7 +187,7 @@ class Launcher(abc.ABC):
                 if len(self._shortcuts) >= _MAX_PROBES:
                     self._shortcuts.clear()
                 shortcut = device_launches.shortcut(queue, chosen, counts, binding)
-                self._shortcuts[form] = shortcut, _constant_objects((grid, *arguments))
+                self._shortcuts[form] = shortcut, written, _constant_objects((grid, *arguments))
             return
         if devices.backend() == "interpreter":
             graph.perform(graph.PythonStep(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values)))
@@ -191,31 +198,43 @@ class Launcher(abc.ABC):
         # A probe would outlast the debugging switch.
         can_probe = binding.is_native and not (chosen.memory_key.overlapping or debug.enabled("nan-padding"))
         if outcome and can_probe:
-            self._remember(outcome, plain, chosen, binding, arguments)
+            self._remember(outcome, plain, chosen, written, arguments)
         graph.perform(graph.NativeStep(job, chosen, binding))
+
+    def _tell_torch(self, tensors: dict[int, Any], written: int) -> None:
+        """`written` has a bit for each array, by its number."""
+        if tensors:
+            targets = [tensor for number, tensor in tensors.items() if written >> number & 1]
+            autograd.before_launch(self, list(tensors.values()), targets)
 
     def _remember(
         self,
         key: bytes,
         plain: Specialization,
         chosen: Specialization,
-        binding: Binding,
+        written: int,
         arguments: Sequence[Any],
     ) -> None:
-        mask = sum(
-            1 << number
-            for number, x in enumerate(binding.arrays)
-            if x.slot in plain.written_slots or x.partition
-        )
         is_aliased_key = key.endswith(struct.pack("q", native_arguments.ALIASED))
         # An aliased call first needs the plain entry, if only to learn from it which arrays are written.
-        entry = chosen.entry(mask, with_code=is_aliased_key or chosen is plain)
+        entry = chosen.entry(written, with_code=is_aliased_key or chosen is plain)
         if len(self._probes) >= _MAX_PROBES:
             self._probes.clear()
         self._probes[key] = (entry, chosen, _constant_objects(arguments))
         # Checking afterwards needs no lock: an eviction that this misses clears the probes itself.
         if chosen not in self.specializations():
             self._probes.pop(key, None)
+
+
+def _tensors_in(arguments: Sequence[Any]) -> dict[int, Any]:
+    """`Binding.tensors`, for arguments that only tuples nest."""
+
+    def arrays_in(value: Any) -> list[Any]:
+        if isinstance(value, tuple):
+            return [array for item in value for array in arrays_in(item)]
+        return [value] if is_array(value) else []
+
+    return {number: array for number, array in enumerate(arrays_in(arguments)) if is_torch(array)}
 
 
 def _constant_objects(arguments: Sequence[Any]) -> list[Any]:

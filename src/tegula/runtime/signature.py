@@ -144,6 +144,8 @@ class Binding:
         self.values: list[Any] = []
         """One for each parameter of the IR: an array, a list of arrays or a number."""
         self.arrays: list[BoundArray] = []
+        self.tensors: dict[int, Any] = {}
+        """The torch tensors, by their numbers among the arrays."""
         self.is_native = True
         """Whether native code tells apart all that this class does, so that its keys can stand for it."""
         self.device = HOST
@@ -238,6 +240,8 @@ class Binding:
                 "bring them together with tegula.to_device"
             )
         self.device = device
+        if is_torch(value):
+            self.tensors[len(self.arrays)] = value
         self.arrays.append(BoundArray(name, shadow_of(array), len(self.values), partition, is_listed))
         return array
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from tegula.errors import TegulaError
-from tegula.runtime import devices, graph
+from tegula.runtime import autograd, devices, graph
 
 T = TypeVar("T")
 
@@ -55,10 +55,12 @@ class Stream:
             self._start()
         future: Future[T] = Future()
         failed = self._failed
-        turn = self._latest = object()
 
+        @autograd.for_another_thread
         def call() -> T:
             return function(*_resolved(arguments), **{k: _resolved(v) for k, v in named.items()})
+
+        turn = self._latest = object()
 
         def batched() -> T:
             """A GPU's launches gather for as long as more work is waiting."""

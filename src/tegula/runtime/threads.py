@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from tegula.errors import ArgumentError, ArgumentTypeError, SettingError
-from tegula.runtime import native
+from tegula.runtime import autograd, native
 from tegula.runtime.arrays import capsule_pointer
 from tegula.runtime.native import state
 from tegula.runtime.native.state import MAX_THREADS
@@ -171,6 +171,7 @@ def refresh() -> None:
             shared[state.OPENMP_THREAD_NUMBER] = openmp.thread_number
             shared[state.OPENMP_PARALLEL] = openmp.parallel
         if tensor := getattr(torch, "Tensor", None):
+            shared[state.BEFORE_LAUNCH : state.REQUIRES_GRAD + 1] = autograd.native_words()
             shared[state.TENSOR_TYPE], shared[state.TENSOR_VIEW] = id(tensor), _view_function(tensor)
         shared[state.KNOWS_TORCH] = torch is not None
         shared[state.HAS_SETTINGS] = 1

@@ -13,7 +13,7 @@ from tegula.backends.cpu import jit
 from tegula.backends.cpu.target import host
 from tegula.runtime import compilation, disk
 from tegula.runtime.arrays import Partitioned
-from tegula.runtime.native import arguments, description, entry, pool, rerun, state, translate
+from tegula.runtime.native import arguments, description, entry, pool, rerun, state, tensors, translate
 
 _METH_FASTCALL = 0x80
 _EXPORTS = ("launch", "replay", "run_again", "describe", "prepare", "poll", "print_tiles", "shared_state")
@@ -50,7 +50,7 @@ class Runtime:
 
 
 def _build() -> disk.Entry:
-    text = translate.translate([pool, arguments, description, rerun, entry], state.WORDS)
+    text = translate.translate([pool, arguments, tensors, description, rerun, entry], state.WORDS)
     return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
 
 

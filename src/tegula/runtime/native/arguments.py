@@ -36,8 +36,8 @@ VIEW_WORDS = 8
 RANK, DTYPE, IS_WRITABLE, DATA, SHAPE, STRIDES, ITEMSIZE, STRIDE_UNIT = range(VIEW_WORDS)
 
 # A record is what is kept of an array. It starts as a view does; GEOMETRY points at its words in the job.
-RECORD_WORDS = 6
-GEOMETRY, LOW, HIGH = range(3, RECORD_WORDS)
+RECORD_WORDS = 7
+GEOMETRY, LOW, HIGH, OWNER = range(3, RECORD_WORDS)
 READING_WORDS = RECORDS + MAX_ARRAYS * RECORD_WORDS
 
 # What starts each part of a key.
@@ -91,6 +91,11 @@ def is_negated(view: Word, tensor: Word) -> Word:
 def view_array(view: Word, value: Word) -> Word:
     """Gives whether this is an array in host memory. Only torch's dtype words are negative."""
     if is_instance(value, shared[state.NDARRAY_TYPE]):
+        # A masked array is left to Python, which refuses it.
+        if value[TYPE] != shared[state.NDARRAY_TYPE] and machine.int32(
+            c.PyObject_HasAttrString(value, "mask")
+        ):
+            return 0
         view[DATA] = value[ARRAY_DATA]
         view[RANK] = machine.int32(value[ARRAY_RANK])
         view[SHAPE] = value[ARRAY_SHAPE]
@@ -135,6 +140,7 @@ def read_array(reading: Word, value: Word, is_exact: Word) -> Word:
     record = record_of(reading, reading[ARRAY_COUNT])
     reading[ARRAY_COUNT] += 1
     record[GEOMETRY] = words
+    record[OWNER] = value
     record[DTYPE] = view[DTYPE]
     record[IS_WRITABLE] = view[IS_WRITABLE]
     record[RANK] = rank

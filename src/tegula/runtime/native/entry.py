@@ -1,6 +1,6 @@
 """The functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, description, pool, rerun, state
+from tegula.runtime.native import arguments, description, pool, rerun, state, tensors
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
@@ -75,11 +75,13 @@ def launch(module: Word, values: Word, count: Word) -> Word:
         if not probe or not entry_of(probe)[pool.BLOCKS]:
             return key
         c.Py_DecRef(key)
-    context = pool.take_context()
-    if not context:
-        return c.PyErr_NoMemory()
     # The reference keeps the code loaded if another thread evicts it meanwhile.
     entry = entry_of(owned(probe))
+    may_run = tensors.tell_torch(reading, c.PyTuple_GetItem(probe, 1), entry[pool.WRITTEN])
+    context = may_run and pool.take_context()
+    if not context:
+        c.Py_DecRef(probe)
+        return c.PyErr_NoMemory() if may_run else 0
     if entry[pool.OPEN_ENDED] or not pool.is_tiny(entry, pool.count_blocks(job)):
         pool.release_gil(context)
     return conclude(pool.execute(entry, job, context), context, probe)

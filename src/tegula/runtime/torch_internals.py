@@ -1,0 +1,72 @@
+"""Every private name of torch that Tegula uses, so that a new release of torch breaks one file and its test.
+
+Importing this module does not import torch. A name in `PATHS` is looked up when it is first used.
+"""
+
+import ctypes
+import pkgutil
+import sys
+from typing import Any
+
+PATHS = {
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    "are_algorithms_deterministic": "torch._C:_get_deterministic_algorithms",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "increment_versions": "torch._C:_increment_version",
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "to_dlpack": "torch._C:_to_dlpack_versioned",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = pkgutil.resolve_name(PATHS[name])
+    return found
+
+
+def dual_level_variable() -> tuple[dict[str, Any], str]:
+    """Where `is_in_dual_level` looks."""
+    return vars(sys.modules["torch.autograd.forward_ad"]), "_current_level"
+
+
+def is_in_dual_level() -> bool:
+    """Whether tensors may carry the tangents of forward-mode differentiation."""
+    level: int = sys.modules["torch.autograd.forward_ad"]._current_level
+    return level >= 0
+
+
+def is_fx_tracing() -> bool:
+    """Whether `make_fx`, or something built on it, is recording this thread's operators."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def tracing_keys() -> int:
+    """The dispatch keys of which a tracer turns on at least one, in 16 bits each."""
+    keys = map(sys.modules["torch"]._C._dispatch_key_parse, ("Tracer", "Python", "PreDispatch"))
+    return sum(int(key) << 16 * index for index, key in enumerate(keys))
+
+
+def autograd_queries() -> list[int]:
+    """The addresses of three C++ functions that give a bool and never throw, or zeros.
+
+    They say whether this thread includes a dispatch key, whether gradients are on, and whether a `TensorImpl`
+    requires one. A tensor's `TensorImpl` is the first word after its object's header.
+    """
+    names = (
+        "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
+        "_ZN3c108GradMode10is_enabledEv",
+        "_ZNK3c1010TensorImpl13requires_gradEv",
+    )
+    torch = sys.modules["torch"]
+    library = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(library, name) for name in names):  # Windows spells them otherwise.
+        return [0] * len(names)
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that autograd takes this one to be a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
