@@ -49,6 +49,7 @@ def in_new_process(*words, **settings):
     [
         ([], {}),
         (["--raw"], {"chat": False}),
+        (["--chat-template-kwargs", '{"bos_token": "sky"}'], {"chat_template_kwargs": {"bos_token": "sky"}}),
         (["--temperature", 1, "--seed", 3], {"temperature": 1, "seed": 3}),
     ],
 )
@@ -86,6 +87,8 @@ def test_activations_are_rounded_only_on_quantized_weights_and_never_silently(
         ({}, [PROMPT, "--quantize", "q4_k"], "q4_k can be read but not written"),
         ({}, [PROMPT, "--max-tokens", -1], "max_tokens"),
         ({}, [PROMPT, "--temperature", "nan"], "temperature"),
+        ({}, [PROMPT, "--chat-template-kwargs", "{"], "not valid JSON"),
+        ({}, [PROMPT, "--chat-template-kwargs", "[1]"], "must map names to values"),
     ],
 )
 def test_bad_input_gives_one_line_and_nothing_else(run, folder, spoil, words, message):

@@ -64,6 +64,25 @@ def test_a_stop_token_ends_the_answer_wherever_it_is_named(folder, tmp_path, fil
     assert tokens(llm.load(folder), PROMPT, 10) == free[: free.index(stop)]
 
 
+@pytest.mark.parametrize("way", ["eot_token_id", "spelling", "suppress_tokens"])
+def test_both_loaders_end_a_gguf_answer_where_llama_cpp_does(tmp_path, way):
+    fields, prompt = tiny.byte_level_fields(), torch.tensor([tiny.byte_level().encode("~").ids])
+    free = tiny.make().generate(prompt, max_new_tokens=9, do_sample=False)[0, 1:].tolist()
+    merged = "".join(fields["merges"]).replace(" ", "")  # A token in no merge can be spelt anew.
+    token = next(x for x in free if x != free[0] and fields["tokens"][x] not in merged)
+    if way == "spelling":
+        fields["tokens"][token] = "<|end|>"
+    else:
+        fields[way] = token if way == "eot_token_id" else [token]
+    path = tiny.write_gguf(tiny.make(), tmp_path / "m.gguf", vocabulary=fields)
+    ours, before = tokens(llm.load(path), "~", 9, chat=False), free[: free.index(token)]
+    theirs = tegula.torch.from_pretrained(path).generate(prompt, max_new_tokens=9)[0, 1:].tolist()
+    if way == "suppress_tokens":
+        assert ours == theirs and ours[: len(before)] == before and token not in ours and len(ours) == 9
+    else:
+        assert (ours, theirs) == (before, [*before, token])
+
+
 def test_an_answer_ends_with_its_limit_or_the_context(folder):
     model = llm.load(folder)
     assert [len(tokens(model, PROMPT, limit)) for limit in (0, 1, 7)] == [0, 1, 7]

@@ -38,7 +38,7 @@ def test_a_gguf_file_stays_packed(family, options, tmp_path):
     ours = from_pretrained(files.write_gguf(stock, tmp_path / "model.gguf", "Q4_0"))
     assert_same(ours, stock, "q_proj.weight", "k_proj.weight", "embed_tokens.weight")
     assert (ours.lm_head.weight is ours.model.embed_tokens.weight) == stock.config.tie_word_embeddings
-    assert ours.generation_config.eos_token_id == 2
+    assert ours.generation_config.eos_token_id == [2, 4]
 
 
 def test_a_gguf_file_s_rope_divisors_hold(tmp_path):

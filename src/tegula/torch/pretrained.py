@@ -14,6 +14,7 @@ from tegula import quant
 from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError, TegulaWarning
 from tegula.quant import Checkpoint
 from tegula.quant.files import read_json
+from tegula.quant.gguf_vocabulary import Vocabulary
 from tegula.quant.locate import HUB_FILES, locate
 from tegula.torch import gguf_models, layers, quantizer, quantizing
 from tegula.torch.acceleration import accelerate
@@ -61,10 +62,23 @@ def from_pretrained(
         model, problems = _from_checkpoint(checkpoint, config, _class_for(config, model_class), options)
         if not is_gguf and model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        if is_gguf and model.can_generate():
+            _stop_as_llama_cpp(model.generation_config, checkpoint)
         model.config.name_or_path = model.name_or_path = name
     _check_whole(path, model, problems, has_new_head=model_class is not None)
     quantizing.announce(accelerate(model, quantize))
     return model
+
+
+def _stop_as_llama_cpp(settings: Any, checkpoint: Checkpoint) -> None:
+    try:
+        vocabulary = Vocabulary(checkpoint.metadata)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{checkpoint.path}: its vocabulary is damaged: {error}") from None
+    # transformers pads with the first.
+    stops = sorted(vocabulary.stop_ids, key=lambda number: (number != vocabulary.roles.get("eos"), number))
+    settings.eos_token_id = stops or settings.eos_token_id
+    settings.suppress_tokens = sorted(vocabulary.suppressed_ids) or None
 
 
 def _find(name: str | os.PathLike[str], source: dict[str, Any]) -> Path:
