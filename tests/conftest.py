@@ -2,7 +2,9 @@ import importlib
 import os
 import random
 import shutil
+import subprocess
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,35 @@ def pytest_addoption(parser):
         "--full", action="store_true", help="run every case of the big matrices, and real models"
     )
     parser.addoption("--gpu", action="store_true", help="use real GPUs only, and stop if there is none")
+    parser.addoption("--seed", help="chooses the sample of each big matrix; by default, the commit")
+
+
+def pytest_configure(config):
+    """xdist's workers take their controller's seed, since a commit may be made while they start."""
+    if hasattr(config, "workerinput"):
+        config.option.seed = config.workerinput["seed"]
+    elif config.option.seed is None:
+        config.option.seed = default_seed(Path(__file__).parents[1])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["seed"] = node.config.option.seed
+
+
+def default_seed(root):
+    """The commit, or without git a checksum of the source, so that each version draws other cases."""
+    try:
+        command = ["git", "--git-dir", root / ".git", "rev-parse", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout[:12]
+    except (OSError, subprocess.CalledProcessError):
+        return f"{zlib.crc32(b''.join(map(Path.read_bytes, sorted(root.glob('src/**/*.py'))))):08x}"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Unlike the header, this is shown with -q too, and beside the failures."""
+    if not config.getoption("--full"):
+        terminalreporter.write_line(f"Sampled with --seed {config.option.seed}")
 
 
 def pytest_sessionstart(session):
@@ -42,7 +73,9 @@ def pytest_collection_modifyitems(config, items):
             matrices.setdefault((item.nodeid.partition("[")[0], marker.args[0]), []).append(item)
     dropped = {item for item in items if item.get_closest_marker("full")}
     for (name, count), cases in matrices.items():
-        dropped.update(random.Random(name).sample(cases, max(0, len(cases) - count)))
+        dropped.update(
+            random.Random(f"{config.option.seed} {name}").sample(cases, max(0, len(cases) - count))
+        )
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
