@@ -1,14 +1,17 @@
 """Installs Tegula as a user would: into a fresh venv, away from the checkout, with no compiler in reach."""
 
+import compileall
 import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -68,23 +71,61 @@ def from_wheel(tmp_path_factory):
     return user
 
 
-def test_a_wheel_runs_the_readme_and_generates_text_without_torch(from_wheel, need):
-    assert "runs tile_" in from_wheel.run_examples(ROOT / "README.md")
-    assert (
-        from_wheel.run("python", "-c", "import importlib.util as u; print(u.find_spec('torch'))") == "None\n"
-    )
+@pytest.fixture(scope="module")
+def lowest(tmp_path_factory):
+    """Each dependency at its lowest version, and theirs, such as typer's click, at the newest."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["llm"])
+    pins = [f"{x.name}=={bound.version}" for x in wanted for bound in x.specifier if bound.operator == ">="]
+    (user := User(tmp_path_factory.mktemp("lowest"))).install(f"{ROOT}[llm]", *pins)
+    return user
+
+
+BOTH = """
+import numba, numpy, tegula
+print(numba.njit(lambda x: x.sum())(tegula.ops.softmax(numpy.zeros((1, 4), "float32"))))
+"""
+
+
+@pytest.fixture(scope="module")
+def beside_numba(tmp_path_factory):
+    """Each numba allows one llvmlite, and this one's is neither our lowest nor our highest."""
+    (user := User(tmp_path_factory.mktemp("numba"))).install(f"{ROOT}[llm]", "numba==0.67.*")
+    assert user.run("python", "-c", BOTH) == "1.0\n"
+    return user
+
+
+@pytest.mark.parametrize(
+    "installed",
+    ["from_wheel", *(pytest.param(x, marks=pytest.mark.full) for x in ("lowest", "beside_numba"))],
+)
+def test_an_install_runs_the_readme_and_generates_text_without_torch(installed, request, need):
+    user = request.getfixturevalue(installed)
+    assert "--max-tokens" in user.run("tegula", "generate", "--help")
+    assert "runs tile_" in user.run_examples(ROOT / "README.md")
+    assert user.run("python", "-c", "import importlib.util as u; print(u.find_spec('torch'))") == "None\n"
 
     tiny, torch = need.module("llm.tiny"), need.module("torch")
     model = tiny.make()
-    folder, tokenizer = tiny.save(model, from_wheel.home / "model"), tiny.wrapped(tiny.byte_level())
+    folder, tokenizer = tiny.save(model, user.home / "model"), tiny.wrapped(tiny.byte_level())
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Why?"}], add_generation_prompt=True)[
         "input_ids"
     ]
     answer = model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)[0, len(prompt) :]
-    printed = from_wheel.run(
-        "tegula", "generate", folder, "Why?", "--max-tokens", "4", "--exact", PYTHONUTF8="1"
-    )
+    printed = user.run("tegula", "generate", folder, "Why?", "--max-tokens", "4", "--exact", PYTHONUTF8="1")
     assert printed.strip() == tokenizer.decode(answer, skip_special_tokens=True).strip()
+
+
+def test_without_its_source_tegula_says_that_source_is_needed(tmp_path):
+    shutil.copytree(
+        ROOT / "src" / "tegula", tmp_path / "tegula", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    compileall.compile_dir(tmp_path, legacy=True, quiet=1)
+    for path in list(tmp_path.rglob("*.py")):
+        path.unlink()
+    code = "import numpy, tegula; tegula.ops.softmax(numpy.ones((2, 8), 'f'))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert re.search(r"(?ms)^tegula\.\S*Error: .*source is needed", done.stderr), done.stderr
 
 
 @pytest.fixture(scope="module")

@@ -58,13 +58,13 @@ def unpack_debian(root: Path, state: Path) -> None:
         (root / "lib").symlink_to("usr/lib")
 
 
-def unpack_wheels(root: Path) -> None:
+def unpack_wheels(root: Path, target: Path, requirements: list[str]) -> None:
     version = (root / "usr/bin/python3").resolve().name.removeprefix("python")
     run(
         *(sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:", "--no-compile"),
-        *("--python-version", version, "--target", root / "usr/lib/python3/dist-packages"),
+        *("--python-version", version, "--target", target),
         *(f"--platform={platform}" for platform in PLATFORMS),
-        *wheels(),
+        *requirements,
     )
 
 
@@ -78,7 +78,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=final.parent) as scratch:
             (root := Path(scratch) / "root").mkdir()
             unpack_debian(root, Path(scratch) / "apt")
-            unpack_wheels(root)
+            unpack_wheels(root, root / "usr/lib/python3/dist-packages", wheels())
             # Emulated, Python would take many seconds over this.
             compileall.compile_dir(root / "usr/lib", rx=re.compile("/tests?/"), quiet=2)
             root.rename(final)

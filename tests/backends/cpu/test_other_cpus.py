@@ -69,6 +69,18 @@ def test_arm_is_right_with_and_without_dot_products(on_arm, cpu, checks):
     assert features == (["neon"] if cpu == "cortex-a72" else ["dotprod", "neon"])
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("numpy", ["2.1.0", "2.2.0", "2.3.0"])
+def test_dot_products_are_found_with_an_older_numpy(on_arm, tmp_path, numpy):
+    tool = runpy.run_path(TESTS.parent / "tools" / "aarch64_python.py")
+    tool["unpack_wheels"](tool["folder"](), tmp_path, [f"numpy=={numpy}"])
+    code = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from tegula.backends.cpu import target; "
+        "import numpy; print(numpy.__version__, target.host().has('dotprod'))"
+    )
+    assert on_arm("neoverse-n1", "-c", code) == [numpy, "True"]
+
+
 @pytest.mark.full
 def test_arm_compiles_its_own_code(on_arm):
     assert "neon" in on_arm("a64fx", "-m", "backends.short_suite", "launches")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from tegula.errors import SettingError, TegulaError
 
@@ -117,9 +117,9 @@ def _detected() -> Target:
     triple = llvm.get_process_triple()
     switches = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())
     if triple.startswith(("aarch64", "arm64")):
-        # LLVM does not report dot products; NumPy asks the system.
-        simd = np.show_config("dicts")["SIMD Extensions"]
-        has_dots = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
+        # LLVM does not report dot products; NumPy asks the system, but before 2.4 its public report
+        # lists only the features that NumPy itself has code for.
+        has_dots = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]
         switches += ["+neon", "+dotprod" if has_dots else "-dotprod"]
     elif not triple.startswith("x86_64"):
         raise TegulaError(f"Tegula compiles for x86-64 and AArch64, but this process is {triple}")

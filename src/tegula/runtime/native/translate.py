@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from tegula.backends.cpu.emit import F64, I32, I64, POINTER, U8, Function, Module, Slot, Val
 from tegula.backends.cpu.target import host
+from tegula.errors import TegulaError
 
 Word: TypeAlias = Any
 c: Any = None
@@ -41,6 +42,16 @@ _OPERATORS: dict[type, Callable[[Val, Val], Val]] = {
 }
 
 
+def _source_of(module: ModuleType) -> str:
+    try:
+        return inspect.getsource(module)
+    except OSError:
+        raise TegulaError(
+            f"Tegula compiles its own Python, so its source is needed, but {module.__name__} has none; "
+            "install the .py files, not only the .pyc files"
+        ) from None
+
+
 def translate(sources: Sequence[ModuleType], shared_words: int) -> str:
     module = Module()
     module.globals["shared_state"] = (
@@ -49,7 +60,7 @@ def translate(sources: Sequence[ModuleType], shared_words: int) -> str:
     definitions = [
         (source, node, Function(module, node.name, I64, [I64] * len(node.args.args)))
         for source in sources
-        for node in ast.parse(inspect.getsource(source)).body
+        for node in ast.parse(_source_of(source)).body
         if isinstance(node, ast.FunctionDef)
     ]
     for source, node, code in definitions:
