@@ -260,7 +260,7 @@ class Program:
         first = self.random.randint(1, shape[axis])
         sizes = [size for size in (first, shape[axis] - first) if size]
         if len(sizes) == 1:
-            return self.permute(shape, dtype, depth)
+            return self.define(f"ct.materialize({self.tile(shape, dtype, depth)})", shape, dtype)
         parts = [self.tile((*shape[:axis], size, *shape[axis + 1 :]), dtype, depth) for size in sizes]
         return self.define(f"ct.cat({_tuple(parts)}, {axis})", shape, dtype)
 

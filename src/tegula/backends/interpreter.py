@@ -130,6 +130,9 @@ class _Machine:
     def _cat(self, op: Op, *parts: Array) -> Array:
         return np.concatenate(parts, op.attrs["axis"])
 
+    def _materialize(self, op: Op, tile: Array) -> Array:
+        return tile
+
     def _repack(self, op: Op, tile: Array) -> Array:
         return np.ascontiguousarray(tile).view(op.result.dtype.numpy)
 

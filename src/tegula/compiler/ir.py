@@ -15,6 +15,7 @@ exists only where `i < rooms` on every axis. All three are int64 scalars.
     extract        a, *places          places count whole parts
     insert         a, part, *places
     cat            *parts               axis
+    materialize    a                    the same elements, computed once and here
     repack         a                    the same bytes as elements of another size
     reduce, scan   *tiles, *identities  axis, reverse; the region combines (*earlier, *later)
     mma            x, y, acc            acc + x @ y, all of rank 2 or all of rank 3
@@ -56,7 +57,7 @@ WRITES = frozenset({"store", "scatter", "atomic"})
 EFFECTS = WRITES | {"prefetch", "fence", "check", "check_index", "assume", "print"}
 LOOPS = frozenset({"for", "while"})
 PURE = SHAPE_OPS.union(
-    ELEMENTWISE, ("const", "iota", "bid", "num_blocks", "lookup", "insert", "cat", "repack")
+    ELEMENTWISE, ("const", "iota", "bid", "num_blocks", "lookup", "insert", "cat", "materialize", "repack")
 )
 
 

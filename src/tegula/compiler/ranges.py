@@ -31,7 +31,7 @@ def _derive(value: Value, inputs: list[Range]) -> Range | None:
         return 0, value.size - 1
     if kind in ("bid", "num_blocks"):
         return (0, 2**31 - 2) if kind == "bid" else (1, 2**31 - 1)
-    if inputs and (kind in ir.SHAPE_OPS or kind in ("cast", "bitcast", "lookup")):
+    if inputs and (kind in ir.SHAPE_OPS or kind in ("cast", "bitcast", "lookup", "materialize")):
         return inputs[0]
     if kind in ("cat", "select"):
         parts = inputs[1:] if kind == "select" else inputs

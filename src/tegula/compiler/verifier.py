@@ -62,6 +62,8 @@ def _well_typed(op: Op) -> bool:
             return _types(places) == [_ADDRESS] * len(operands[0].shape)
         case "cat":
             return sum(part.size for part in operands) == op.result.size
+        case "materialize":
+            return operands[0].type == op.result.type
         case "repack":
             return operands[0].size * operands[0].dtype.itemsize == op.result.size * op.result.dtype.itemsize
         case "lookup":

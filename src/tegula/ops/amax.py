@@ -11,7 +11,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
-from tegula.ops import activations, contracts, gpu, loading, rows, tile_kernel, views
+from tegula.ops import activations, contracts, gpu, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
@@ -111,7 +111,7 @@ def _reduce_columns(
     for first in range(part * _HEIGHT, min((part + 1) * _HEIGHT, x.shape[1]), _TOGETHER):
         # A few lanes at a time stay in registers, so that reading, comparing and clearing overlap.
         for chunk in range(ct.cdiv(min(_WIDTH, x.shape[2] - inner * _WIDTH), lanes)):
-            peak, total, winner = [loading.kept(ct.extract(each, (0, 0, chunk), shape)) for each in state]
+            peak, total, winner = [ct.materialize(ct.extract(each, (0, 0, chunk), shape)) for each in state]
             column = inner * (_WIDTH // lanes) + chunk
             places = [(outer, min(first + step, x.shape[1] - 1), column) for step in range(_TOGETHER)]
             values, before = [ct.load(x, place, shape).astype(peaks.dtype) for place in places], peak
@@ -156,7 +156,7 @@ def _spread_down(
     """`out` holds zeros. Where each column has one finite winner, only those need writing."""
     outer, part, inner, shape = ct.bid(2), ct.bid(1), ct.bid(0), (1, 1, _WIDTH)
     count, winner = (ct.load(array, (outer, 0, inner), shape) for array in (ties, winners))
-    share = loading.kept(ct.load(grad, (outer, 0, inner), shape).astype(count.dtype) / count)
+    share = ct.materialize(ct.load(grad, (outer, 0, inner), shape).astype(count.dtype) / count)
     columns = inner * _WIDTH + ct.arange(_WIDTH, dtype=ct.int32).reshape(shape)
     is_plain = ((count == 1) & (share * 0 == 0)) | (columns >= x.shape[2])
     if ct.min(is_plain.astype(ct.int32)) == 1:

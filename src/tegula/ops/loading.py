@@ -9,8 +9,3 @@ def matrix(array: ct.Array, index: tuple[Any, ...], shape: tuple[int, ...], axes
     """A tile of `shape` along two of the axes, in rising order. It is padded with zeros."""
     sizes = tuple([shape[axes.index(axis)] if axis in axes else 1 for axis in range(array.ndim)])
     return ct.load(array, index, sizes, padding_mode=ct.PaddingMode.ZERO).reshape(shape)
-
-
-def kept(tile: ct.Tile) -> ct.Tile:
-    """A dense copy, made here. Otherwise a cheap tile is read or computed anew wherever it is used."""
-    return ct.cat((tile,), 0)

@@ -135,7 +135,17 @@ from tegula.tile.options import ByTarget, MemoryOrder, MemoryScope, PaddingMode,
 from tegula.tile.products import matmul, mma, mma_scaled
 from tegula.tile.raw_memory import RawArrayMemory
 from tegula.tile.reductions import argmax, argmin, cumprod, cumsum, max, min, prod, reduce, scan, sum
-from tegula.tile.shapes import broadcast_to, cat, expand_dims, extract, insert, permute, reshape, transpose
+from tegula.tile.shapes import (
+    broadcast_to,
+    cat,
+    expand_dims,
+    extract,
+    insert,
+    materialize,
+    permute,
+    reshape,
+    transpose,
+)
 
 __all__ = [
     "Array",
@@ -254,6 +264,7 @@ __all__ = [
     "log",
     "log2",
     "lookup",
+    "materialize",
     "matmul",
     "max",
     "maximum",

@@ -110,6 +110,16 @@ def cat(tiles: Sequence[Tile], /, axis: int) -> Tile:
     return Tile(current().pure("cat", parts, Type(parts[0].dtype, joined), axis=place))
 
 
+def materialize(x: Tile, /) -> Tile:
+    """The same tile, computed once and held densely. Otherwise a cheap tile is made anew wherever it is used.
+
+    >>> ct.materialize(ct.arange(3, dtype=ct.int32) * 2)
+    [0, 2, 4]
+    """
+    value = value_of(x)
+    return Tile(current().pure("materialize", [value], value.type) if value.shape else value)
+
+
 def _places(whole: ir.Shape, part: ir.Shape, index: Index) -> list[Value]:
     builder, indices = current(), as_tuple(index)
     if not len(whole) == len(part) == len(indices) or any(

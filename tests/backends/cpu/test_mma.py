@@ -168,17 +168,21 @@ def test_a_scaled_group_too_large_for_int32_does_not_wrap(table, backend, rng):
 
 
 @ct.kernel
-def chosen_rows(out: ct.Partition, x, starts, y, is_checked: ct.Constant[bool]):
+def chosen_rows(out: ct.Partition, x, starts, y, is_checked: ct.Constant[bool], is_masked: ct.Constant[bool]):
     height, width = out.tile_shape
-    places = ct.load(starts, out.index[0], height)[:, None] + ct.arange(40, dtype=ct.int32)[None, :]
-    rows = ct.gather(x, places, check_bounds=is_checked)
+    firsts = ct.load(starts, out.index[0], height)[:, None]
+    places, mask = firsts + ct.arange(40, dtype=ct.int32)[None, :], firsts >= 0 if is_masked else None
+    rows = ct.gather(x, places, mask=mask, check_bounds=is_checked)
     out.store(ct.mma(rows, ct.load(y, (0, out.index[1]), (40, width)), ct.zeros(out.tile_shape, ct.float32)))
 
 
-@pytest.mark.parametrize("is_checked", [False, True])
+@pytest.mark.parametrize(("is_checked", "is_masked"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("tile", [(20, 48), (20, 2)], ids=str)
-def test_gathered_rows_may_overlap_and_come_in_any_order(tile, is_checked, rng):
+def test_gathered_rows_may_overlap_and_come_in_any_order(tile, is_checked, is_masked, rng):
     x, y = (guarded(rng.integers(-8, 9, shape).astype(np.float32)) for shape in (300, (40, 50)))
     starts, out = rng.integers(0, 261, 33, np.int32), guarded(np.empty((33, 50), np.float32))
-    launch_on("cpu", chosen_rows, (ct.partition(out, tile), x, starts, y, is_checked), None)
-    np.testing.assert_array_equal(out, x[starts[:, None] + np.arange(40)] @ y)
+    expected = x[starts[:, None] + np.arange(40)] @ y
+    if is_masked:
+        starts[::3], expected[::3] = -(2**30), 0
+    launch_on("cpu", chosen_rows, (ct.partition(out, tile), x, starts, y, is_checked, is_masked), None)
+    np.testing.assert_array_equal(out, expected)

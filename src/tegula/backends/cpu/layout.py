@@ -88,7 +88,7 @@ def lane_steps(offsets: Value, indices: Indices) -> Steps | None:
             return tuple(lane - lanes[0] for lane in lanes) if value.kind == "iota" else None
         is_linear = op.kind in ("add", "sub", "mul", "cast") and value.dtype in (dtypes.int32, dtypes.int64)
         if not is_linear and op.kind not in ir.SHAPE_OPS:
-            return (0,) * count if _is_uniform(value, indices) else None
+            return (0,) * count if is_uniform(value, indices) else None
         places = [place.constant for place in op.operands[1:]] if op.kind == "extract" else []
         if None in places:
             return None
@@ -115,7 +115,7 @@ def _combined(op: ir.Op, steps: list[Steps]) -> Steps | None:
     return None if any(steps[0] + steps[1]) else steps[0]
 
 
-def _is_uniform(value: Value, indices: Indices) -> bool:
+def is_uniform(value: Value, indices: Indices) -> bool:
     """Whether all lanes are made from the same elements of broadcast tiles."""
     pending, seen = [value], set()
     while pending:

@@ -251,6 +251,11 @@ class _Statements:
             start += part.shape[axis]
         self._define(op.result, buffer)
 
+    def _materialize(self, op: Op) -> None:
+        buffer = self.tiles.buffer_for(op.result)
+        self.tiles.copy(op.operands[0], buffer.write, [None] * len(op.result.shape))
+        self._define(op.result, buffer)
+
     def _insert(self, op: Op) -> None:
         (whole, part, *places), buffer = op.operands, self.tiles.buffer_for(op.result)
         self._fill(buffer, whole, whole)

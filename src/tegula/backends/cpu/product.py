@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tegula.backends.cpu import layout, memory
 from tegula.backends.cpu.emit import I64, U64, Slot, Ty, Val
-from tegula.backends.cpu.index import ZERO, Index, along, source_indices
+from tegula.backends.cpu.index import ZERO, Index, Indices, along, lane_count, source_indices
 from tegula.backends.cpu.loops import Span
 from tegula.backends.cpu.memory import CACHE_LINE, Window, register_type
 from tegula.backends.cpu.tiles import Source, Tiles
@@ -41,18 +41,35 @@ class Product:
         return int(layout.cheapest_axis(self.tiles.plan, value, last, self.tiles.target.lanes()) != last - 1)
 
     def _is_gathered_by_rows(self, value: Value) -> bool:
-        """An unmasked gather of whole runs along K can be read in place, through a pointer for each row."""
-        if value is not self.x or value.kind != "gather" or value.operands[2].constant is not True:
+        """A gather of whole runs along K can be read in place, through a pointer for each row."""
+        if value is not self.x or value.kind != "gather" or not self.tiles.plan.is_fused(value):
             return False
+        _, offsets, mask, padding = value.operands
         run = along(layout.origin(value), len(value.shape) - 1, self.depth)
-        return layout.lane_steps(value.operands[1], run) == tuple(range(self.depth))
+        is_whole = mask.constant is True or (layout.is_uniform(mask, run) and repr(padding.constant) == "0.0")
+        return is_whole and layout.lane_steps(offsets, run) == tuple(range(self.depth))
+
+    def _masked_rows(self, value: Value) -> Source:
+        """The pointer of a row that is masked out leads to zeros."""
+        (base, offsets, mask, _), element = value.operands, register_type(value.dtype)
+        zeros = self.code.data(bytes(self.depth * value.dtype.itemsize))
+
+        def read(indices: Indices) -> Val:
+            first = indices[0], ZERO
+            row = self.tiles.scalars[base].offset(self.matrix(offsets)(first), element)
+            row = self.matrix(mask)(first).select(row, zeros)
+            return row.offset(indices[1].first(self.code), element).load(element.of(lane_count(indices)))
+
+        return read
 
     def staged(self, value: Value, needs: Sequence[Val | None], element: Ty | None = None) -> Source:
         """An operand that is read many times: it is copied to memory unless it is there already."""
         own = register_type(value.dtype)
         element = element or own
-        if (self.is_plain(value) or self._is_gathered_by_rows(value)) and element.bits == own.bits:
+        if self.is_plain(value) and element.bits == own.bits:
             return self.matrix(value)
+        if self._is_gathered_by_rows(value) and element.bits == own.bits:
+            return self.matrix(value) if value.operands[2].constant is True else self._masked_rows(value)
         shape, read = value.shape[-2:], self.matrix(value)
         buffer = self.tiles.allocate(element, shape)
         axis, cost = self.cheapest_axis(value), self.tiles.plan.cost(value)

@@ -105,6 +105,8 @@ class Lowering:
                 return shapes.insert(code, x, operands[1], operands[2:])
             case "cat":
                 return shapes.cat(code, operands, op.attrs["axis"])
+            case "materialize":
+                return x
             case "repack":
                 return shapes.repack(code, x, op.result.dtype)
             case "mma_scaled":

@@ -28,7 +28,7 @@ _MOST_OUTER_PRODUCTS = 1 << 14
 
 def narrow_origin(value: Value) -> Value | None:
     """The narrow floats of which `value` is a widened and rearranged copy."""
-    while value.kind in ir.SHAPE_OPS or (value.kind == "cat" and len(value.operands) == 1):
+    while value.kind in ir.SHAPE_OPS or value.kind == "materialize":
         value = value.operands[0]
     is_widened = value.kind == "cast" and value.operands[0].dtype in _TENSOR_CORE_TYPES
     return value.operands[0] if is_widened else None

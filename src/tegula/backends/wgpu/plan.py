@@ -92,6 +92,8 @@ class Plan:
             return [op.result] if self.may_change(op.operands[0]) else []
         if op.kind in ir.LOOPS or op.kind == "if":
             return [value for value in (*op.results, *op.regions[0].params) if value.size > 1]
+        if op.kind == "materialize":
+            return [op.result] if op.result.size > 1 else []
         if op.kind == "reduce" and op.results[0].size == 1:
             return []
         return [] if op.kind in FUSABLE or op.kind == "memory_at" else list(op.results)
@@ -164,7 +166,11 @@ class Plan:
         if aligned is not None:
             is_alone = all(x is not value for place, x in enumerate(reader.operands) if place != aligned)
             return is_alone and layout.follows_layout(reader, self.threads)
-        return reader.kind in semantics.ELEMENTWISE | ir.WRITES | ir.LOOPS | {"gather", "print"}
+        return reader.kind in semantics.ELEMENTWISE | ir.WRITES | ir.LOOPS | {
+            "gather",
+            "materialize",
+            "print",
+        }
 
     def _sources(self, value: Value, known: dict[Value, set[Source]]) -> set[Source]:
         if value.op is None or not self._is_fused(value):

@@ -211,6 +211,9 @@ class Tiles:
             start += part.shape[axis]
         return result.get()
 
+    def _materialize(self, op: Op, index: Index) -> Term:
+        return self.element(op.operands[0], index)
+
     def _repack(self, op: Op, index: Index) -> Term:
         source, dtype = op.operands[0], op.result.dtype
         narrow, wide = sorted((source.dtype, dtype), key=lambda each: each.itemsize)

@@ -132,8 +132,8 @@ def _gradients(
     for block in range(part, ct.cdiv(q.shape[2], width), dk.shape[2]):
         queries = Queries(options, q, batch, head, block, keys.length, count, width)
         start, stop = queries.visible_tiles()
-        columns, grad_rows = queries.scaled_columns(size), loading.kept(queries.rows_of(grad, value_size))
-        grad_columns, zeros = loading.kept(grad_rows.transpose()), ct.zeros((count, width), working)
+        columns, grad_rows = queries.scaled_columns(size), ct.materialize(queries.rows_of(grad, value_size))
+        grad_columns, zeros = ct.materialize(grad_rows.transpose()), ct.zeros((count, width), working)
         peak = ct.full((1, width), -math.inf, working)
         total, mean_pull = ct.zeros((1, width), working), ct.zeros((1, width), working)
         for turn in range(start, stop):
@@ -144,19 +144,19 @@ def _gradients(
             weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, total, 0)
             mean_pull = mean_pull * decay + ct.sum(weights * pulls, 0, keepdims=True)
 
-        share = loading.kept(softmax.normalized(ct.ones((1, width), working), total))
-        mean_pull = loading.kept(mean_pull * share)
-        rows = loading.kept(queries.rows_of(q, size) * options.scale.astype(working))
+        share = ct.materialize(softmax.normalized(ct.ones((1, width), working), total))
+        mean_pull = ct.materialize(mean_pull * share)
+        rows = ct.materialize(queries.rows_of(q, size) * options.scale.astype(working))
         moved = ct.zeros((size, width), working)
         for turn in range(start, stop):
             scores = loading.matrix(strips, (*own, 2 * turn, 0), (count, width), (3, 4))
             pulls = loading.matrix(strips, (*own, 2 * turn + 1, 0), (count, width), (3, 4))
-            weights = loading.kept(softmax.exponentials(queries.adjusted(scores, turn), peak) * share)
+            weights = ct.materialize(softmax.exponentials(queries.adjusted(scores, turn), peak) * share)
             changes = weights * (pulls - mean_pull)
             if options.softcap is not None:
                 ratio = softmax.capped(options, scores) * (1 / (options.softcap * LOG2_E)).astype(working)
                 changes *= 1 - ratio * ratio
-            changes = loading.kept(changes)
+            changes = ct.materialize(changes)
             _add_product(dv, (*own, turn, 0), weights, grad_rows)
             _add_product(dk, (*own, turn, 0), changes, rows)
             moved = ct.mma(keys.load(turn, count, working).transpose(), changes, moved)

@@ -83,7 +83,7 @@ def _partial(
     position = query + keys.length - q.shape[2]
     slopes = None if options.alibi is None else ct.load(options.alibi, block, height)[:, None]
     rows = loading.matrix(q, (batch, block, query, 0), (height, shape.size), (1, 3))
-    rows = loading.kept(rows.astype(working) * (options.scale * LOG2_E).astype(working))
+    rows = ct.materialize(rows.astype(working) * (options.scale * LOG2_E).astype(working))
 
     peak, total = ct.full((height, 1), -math.inf, working), ct.zeros((height, 1), working)
     weighted = ct.zeros((height, shape.value_size), working)
@@ -96,7 +96,7 @@ def _partial(
         places = turn * count + ct.arange(count, dtype=ct.int32)[None, :]
         scores = softmax.adjusted(options, scores, places, position, keys.length, slopes, mask)
         weights, decay, peak, total = softmax.weigh(scores, peak, total, 1)
-        weighted = _add_values(weighted * decay, loading.kept(weights), values, turn, shape)
+        weighted = _add_values(weighted * decay, ct.materialize(weights), values, turn, shape)
     return weighted, peak, total
 
 

@@ -44,7 +44,7 @@ class Queries(NamedTuple):
 
     def scaled_columns(self, size: int) -> ct.Tile:
         rows = self.rows_of(self.q, size)
-        return loading.kept(rows.transpose() * (self.options.scale * LOG2_E).astype(rows.dtype))
+        return ct.materialize(rows.transpose() * (self.options.scale * LOG2_E).astype(rows.dtype))
 
     def visible_tiles(self) -> tuple[Any, Any]:
         return softmax.visible_tiles(

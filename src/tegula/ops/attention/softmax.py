@@ -10,7 +10,6 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import loading
 from tegula.ops.attention.contract import Window
 
 LOG2_E = 1 / math.log(2)
@@ -98,7 +97,7 @@ def adjusted(
 
 
 def exponentials(scores: ct.Tile, peak: ct.Tile) -> ct.Tile:
-    return ct.exp2(scores - loading.kept(ct.where(peak == -math.inf, 0, peak)), flush_to_zero=True)
+    return ct.exp2(scores - ct.materialize(ct.where(peak == -math.inf, 0, peak)), flush_to_zero=True)
 
 
 def weigh(

@@ -146,10 +146,10 @@ def _patches(
             inside = _within(top + below, down.inputs)
             if not spans_taps:
                 inside &= _within(left + beside, across.inputs)
-            starts = loading.kept(corner + (below.astype(ct.int64) * across.inputs + beside) * channels)[
+            starts = ct.materialize(corner + (below.astype(ct.int64) * across.inputs + beside) * channels)[
                 :, None
             ]
-            inside = loading.kept(inside)[:, None]
+            inside = ct.materialize(inside)[:, None]
             for turn in range(ct.cdiv(run, depth)):
                 along = (turn * depth + ct.arange(depth, dtype=ct.int32))[None, :]
                 mask: Any = True if is_framed else inside

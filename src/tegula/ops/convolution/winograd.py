@@ -81,10 +81,10 @@ def _filters(weight: ct.Array, panel: ct.Tile, turn: Any) -> ct.Tile:
     """`weight` is `[O, C * 9]` or `[O, 9, C]`. It gives `[3, 3, channels * outputs]`."""
     if weight.ndim == 2:
         columns = loading.matrix(weight, (panel, turn), (_WIDTH, _DEPTH * _TAPS**2), (0, 1)).transpose()
-        taps = loading.kept(columns.astype(ct.float32)).reshape((_DEPTH, -1, _WIDTH)).permute((1, 0, 2))
+        taps = ct.materialize(columns.astype(ct.float32)).reshape((_DEPTH, -1, _WIDTH)).permute((1, 0, 2))
     else:
         block = ct.load(weight, (panel, 0, turn), (_WIDTH, _TAPS**2, _DEPTH))
-        taps = loading.kept(block.permute((1, 2, 0)).astype(ct.float32))
+        taps = ct.materialize(block.permute((1, 2, 0)).astype(ct.float32))
     return taps.reshape((_TAPS, _TAPS, -1))
 
 

@@ -103,7 +103,7 @@ def _convolve(
             return column_of(x, batch, block, place - reach)
         return ct.zeros((channels, 1), working) if old is None else column_of(old, batch, block, place)
 
-    taps = [loading.kept(column_of(weight, block, tap)) for tap in range(width)]
+    taps = [ct.materialize(column_of(weight, block, tap)) for tap in range(width)]
     start = ct.zeros((), working) if bias is None else ct.load(bias, block, channels).astype(working)[:, None]
 
     def output(inputs: list[ct.Tile]) -> ct.Tile:

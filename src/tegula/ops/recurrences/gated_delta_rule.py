@@ -9,7 +9,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem, Sampler
-from tegula.ops import contracts, loading
+from tegula.ops import contracts
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
 
@@ -94,8 +94,8 @@ def _step(
     state: ct.Tile, q: ct.Tile, k: ct.Tile, v: ct.Tile, g: ct.Tile, beta: ct.Tile
 ) -> tuple[ct.Tile, ct.Tile]:
     zeros, decay = ct.zeros(v.shape, v.dtype), ct.exp(g.reshape(()))
-    change = loading.kept(beta * (v - decay * ct.mma(k, state, zeros)))
-    state = loading.kept(ct.fma(k.transpose(), change, state * decay))
+    change = ct.materialize(beta * (v - decay * ct.mma(k, state, zeros)))
+    state = ct.materialize(ct.fma(k.transpose(), change, state * decay))
     return state, ct.mma(q, state, zeros)
 
 
@@ -105,7 +105,7 @@ def _inverse(lower: ct.Tile) -> ct.Tile:
     steps = ct.arange(size, dtype=ct.int32)
     inverse = (steps[:, None] == steps[None, :]).astype(lower.dtype)
     for step in range(size - 1):
-        row = loading.kept(-ct.extract(inverse, (step, 0), (1, size)))
+        row = ct.materialize(-ct.extract(inverse, (step, 0), (1, size)))
         inverse = ct.fma(ct.extract(lower, (0, step), (size, 1)), row, inverse)
     return inverse
 
@@ -123,7 +123,7 @@ def _chunk(
     by_keys, by_queries = (ct.extract(overlaps, (half, 0), between.shape) * between for half in range(2))
     for_keys, for_queries = (ct.extract(recalled, (half, 0), v.shape) * since for half in range(2))
     order = ct.arange(steps, dtype=ct.int32)
-    inverse = _inverse(loading.kept(ct.where(order[:, None] > order[None, :], beta * by_keys, 0)))
+    inverse = _inverse(ct.materialize(ct.where(order[:, None] > order[None, :], beta * by_keys, 0)))
     changes = ct.mma(inverse, beta * (v - for_keys), ct.zeros(v.shape, working))
     y = ct.mma(by_queries, changes, for_queries)
     lasting = changes * ct.extract(between, (steps - 1, 0), (1, steps)).transpose()
@@ -147,7 +147,8 @@ def _scan(
         queries, keys = (states.steps_of(x, batch, turn, head, (steps, size)).astype(working) for x in (q, k))
         values = states.steps_of(v, batch, turn, head, (steps, columns), part).astype(working)
         gates = [
-            loading.kept(states.steps_of(x, batch, turn, head, (steps, 1)).astype(working)) for x in (g, beta)
+            ct.materialize(states.steps_of(x, batch, turn, head, (steps, 1)).astype(working))
+            for x in (g, beta)
         ]
         state, outputs = (_step if steps == 1 else _chunk)(state, queries, keys, values, *gates)
         ct.store(

@@ -140,19 +140,21 @@ def _scan(
     def chunk_of(array: ct.Array, turn: Any, part: Any, width: int) -> ct.Tile:
         if steps > 1:
             ct.prefetch(array, (batch, turn + 1, part), (1, steps, width))
-        return loading.kept(
+        return ct.materialize(
             loading.matrix(array, (batch, turn, part), (steps, width), (1, 2)).astype(working)
         )
 
-    rates = loading.kept(loading.matrix(a, (block, 0), (channels, size), (0, 1)).astype(working).transpose())
+    rates = ct.materialize(
+        loading.matrix(a, (block, 0), (channels, size), (0, 1)).astype(working).transpose()
+    )
     state = states.initial(old, new, working).transpose()
     for turn in range(ct.cdiv(u.shape[1], steps)):
         signal, intervals = chunk_of(u, turn, block, channels), chunk_of(delta, turn, block, channels)
         if delta_bias is not None:
             intervals += per_channel(delta_bias)
-        intervals = loading.kept(_softplus(intervals) if softplus else intervals)
+        intervals = ct.materialize(_softplus(intervals) if softplus else intervals)
         writes, reads = chunk_of(b, turn, 0, size), chunk_of(c, turn, 0, size)
-        amounts, outputs = loading.kept(intervals * signal), ct.zeros((steps, channels), working)
+        amounts, outputs = ct.materialize(intervals * signal), ct.zeros((steps, channels), working)
         for step in range(min(steps, u.shape[1] - turn * steps)):
             interval, amount, write, read = (
                 ct.extract(tile, (step, 0), (1, tile.shape[1]))

@@ -9,7 +9,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import contracts, loading, views
+from tegula.ops import contracts, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
 
@@ -110,7 +110,7 @@ def ssd_scan(
 def _step(
     state: ct.Tile, amounts: ct.Tile, logarithms: ct.Tile, b: ct.Tile, c: ct.Tile
 ) -> tuple[ct.Tile, ct.Tile]:
-    state = loading.kept(ct.fma(amounts.transpose(), b, state * ct.exp(logarithms.reshape(()))))
+    state = ct.materialize(ct.fma(amounts.transpose(), b, state * ct.exp(logarithms.reshape(()))))
     return state, ct.mma(c, state.transpose(), ct.zeros(amounts.shape, state.dtype))
 
 
@@ -120,11 +120,11 @@ def _chunk(
     """The outputs are transposed, with a step in each lane, so that the state is read where it lies."""
     (steps, rows), working = amounts.shape, state.dtype
     between, since = states.decays(logarithms)
-    reads = loading.kept(c.transpose())
-    mixing = loading.kept(ct.mma(b, reads, ct.zeros((steps, steps), working)) * between.transpose())
+    reads = ct.materialize(c.transpose())
+    mixing = ct.materialize(ct.mma(b, reads, ct.zeros((steps, steps), working)) * between.transpose())
     y = ct.mma(state, reads, ct.zeros((rows, steps), working)) * since.transpose()
     y = ct.mma(amounts.transpose(), mixing, y)
-    lasting = loading.kept(amounts * ct.extract(between, (steps - 1, 0), (1, steps)).transpose())
+    lasting = ct.materialize(amounts * ct.extract(between, (steps - 1, 0), (1, steps)).transpose())
     return ct.mma(lasting.transpose(), b, state * ct.extract(since, (steps - 1, 0), ())), y.transpose()
 
 
@@ -139,17 +139,17 @@ def _scan(
     state = states.initial(old, new, working)
     for turn in range(ct.cdiv(x.shape[1], steps)):
         signal = states.steps_of(x, batch, turn, head, (steps, rows), part).astype(working)
-        intervals = loading.kept(states.steps_of(dt, batch, turn, head, (steps, 1)).astype(working))
+        intervals = ct.materialize(states.steps_of(dt, batch, turn, head, (steps, 1)).astype(working))
         writes, reads = (
             states.steps_of(each, batch, turn, group, (steps, size)).astype(working) for each in (b, c)
         )
         logarithms = intervals * ct.load(a, head, ()).astype(working)
         advance = _step if steps == 1 else _chunk
         state, outputs = advance(
-            state, loading.kept(signal * intervals), logarithms, loading.kept(writes), reads
+            state, ct.materialize(signal * intervals), logarithms, ct.materialize(writes), reads
         )
         if d is not None:
-            outputs = ct.fma(signal, ct.load(d, head, ()).astype(working), loading.kept(outputs))
+            outputs = ct.fma(signal, ct.load(d, head, ()).astype(working), ct.materialize(outputs))
         ct.store(y, (batch, turn, head, part), outputs.astype(y.dtype)[None, :, None])
     new.store(state.astype(new.dtype))
 

@@ -104,4 +104,4 @@ def decays(logarithms: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
     later, earlier = steps[:, None], steps[None, :]
     spans = ct.cumsum(ct.where(later > earlier, logarithms, 0), 0)
     between = ct.exp2(ct.where(later >= earlier, spans * (1 / math.log(2)), -math.inf), flush_to_zero=True)
-    return loading.kept(between), loading.kept(ct.exp(ct.cumsum(logarithms, 0)))
+    return ct.materialize(between), ct.materialize(ct.exp(ct.cumsum(logarithms, 0)))
