@@ -104,11 +104,11 @@ RECIPES = {
 
 def convert(name):
     """Runs in the converters' venv. The result gets its name only once it is whole."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     repository = f"HuggingFaceTB/SmolLM2-{name[4:7]}M-Instruct"
-    patterns = ["config.json", "generation_config.json", "*token*.json", "vocab.json", "merges.txt"]
-    original = snapshot_download(repository, allow_patterns=[*patterns, "model.safetensors"])
+    files = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    (original,) = {os.path.dirname(hf_hub_download(repository, file)) for file in files}
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         RECIPES[name][0](original, Path(scratch, name))
         shutil.move(Path(scratch, name), FOLDER / name)
