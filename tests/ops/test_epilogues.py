@@ -127,7 +127,7 @@ def test_a_kernel_that_does_not_declare_epilogues_is_passed_over():
     x, claim = np.ones((2, 2)), dispatch.Precision(max_relative=0)
     dispatch.register(ops.matmul, name="older", precision=claim)(lambda a, b: 2 * a @ b)
     try:
-        assert ops.matmul(x, x)[0, 0] == 4
+        assert ops.matmul(x, x)[0, 0] == ops.matmul(x, x, epilogue=None, operands=())[0, 0] == 4
         assert ops.matmul(x, x, epilogue=subtract, operands=(x,))[0, 0] == 1
     finally:
         dispatch.unregister(ops.matmul, "older")

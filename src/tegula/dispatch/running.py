@@ -38,6 +38,12 @@ def runner(
     }
     missing |= config or {}
     function = functools.partial(kernel.function, **missing) if missing else kernel.function
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in kernel.parameters.values())
+    keywords = {name for name in given if declared[name].kind is inspect.Parameter.KEYWORD_ONLY}
+    if not takes_any and (unknown := keywords - kernel.parameters.keys()):
+        function = functools.partial(
+            _without_defaults, function, {name: declared[name].default for name in unknown}
+        )
     if "out" in kernel.parameters:
         return function
     label = f"{definition.name}: {kernel.name}"
@@ -59,6 +65,11 @@ def runner(
                 target[...] = result
 
     return run
+
+
+def _without_defaults(function: Any, defaults: Mapping[str, Any], *arguments: Any, **named: Any) -> Any:
+    """A kernel need not name an option that it does not support, as long as the call does not use it."""
+    return function(*arguments, **{k: x for k, x in named.items() if k not in defaults or x != defaults[k]})
 
 
 def as_outputs(result: Any) -> tuple[Any, ...]:
