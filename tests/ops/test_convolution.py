@@ -199,15 +199,39 @@ def test_winograd_matches_torch_and_keeps_infinities_and_nans_in_their_place(see
     exact = (torch.tensor(array).double() for array in (x, weight, bias))
     expected = torch.nn.functional.conv2d(*exact, padding=padding).numpy()
     x, weight = channels_last(x) if seed % 2 else x, channels_last(weight) if seed % 4 > 1 else weight
-    y = ops.conv2d(x, weight, bias, padding=padding, kernel="tile_winograd")
+    with tegula.dispatch.policy(max_error=1e-3):
+        y = ops.conv2d(x, weight, bias, padding=padding, kernel="tile_winograd")
     np.testing.assert_allclose(y, expected, atol=2e-5 * np.abs(expected[2]).max())
 
 
-def test_winograd_runs_only_where_it_pays():
-    def chosen(x, weight, **options):
-        specs = (tegula.Spec(shape, np.float32) for shape in (x, weight))
-        return tegula.dispatch.select(ops.conv2d, *specs, **options).name
+def test_by_default_an_output_depends_on_its_own_window_alone(rng):
+    x, weight = rng.random((1, 64, 28, 28), np.float32), rng.random((64, 64, 3, 3), np.float32)
+    x[..., 14:] = 0
+    before = ops.conv2d(x, weight, padding=1)
+    assert before.min() == 0 and not before[..., 15:].any()
+    x[0, :, 9, 9] = 1e9
+    changed = (ops.conv2d(x, weight, padding=1) != before).any((0, 1))
+    assert np.argwhere(changed).tolist() == [[i, j] for i in (8, 9, 10) for j in (8, 9, 10)]
 
+
+@pytest.mark.parametrize("size", [1e2, 1e3, 1e4, 1e6, 1e9])
+def test_winograd_keeps_its_claim_when_only_zero_taps_meet_large_pixels(size, rng):
+    x, weight = rng.standard_normal((1, 64, 9, 9), np.float32), np.zeros((64, 64, 3, 3), np.float32)
+    weight[..., 1, 1] = rng.standard_normal((64, 64))
+    x[..., -1] *= size
+    with tegula.dispatch.policy(max_error=1e-3):
+        y = ops.conv2d(x, weight, kernel="tile_winograd")
+    expected = np.einsum("oc,nchw->nohw", weight[..., 1, 1], x[..., 1:-1, 1:-1].astype(float))
+    assert np.linalg.norm(y - expected) <= 1e-3 * np.linalg.norm(expected)
+
+
+def test_winograd_runs_only_where_it_is_admitted_and_pays():
+    def chosen(x, weight, max_error=1e-3, **options):
+        specs = (tegula.Spec(shape, np.float32) for shape in (x, weight))
+        with tegula.dispatch.policy(max_error=max_error):
+            return tegula.dispatch.select(ops.conv2d, *specs, **options).name
+
+    assert chosen((1, 128, 28, 28), (128, 128, 3, 3), 9e-4) == "tile_direct"
     assert chosen((1, 128, 28, 28), (128, 128, 3, 3)) == "tile_winograd"
     assert chosen((1, 128, 28, 28), (128, 128, 3, 3), stride=2) == "tile_direct"
     assert chosen((1, 3, 224, 224), (64, 3, 3, 3)) == "tile_direct"

@@ -7,7 +7,7 @@ import numpy as np
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Code, InvalidCall, Precision, Problem, Sampler
+from tegula.dispatch import Code, InvalidCall, Problem, Sampler
 from tegula.ops import contracts, epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.convolution import contract, kernels, planar, single_tap, winograd
@@ -143,9 +143,7 @@ def _run(
     dtypes={"x": UP_TO_FLOAT32},
     features=epilogues.FEATURES,
     accepts=winograd.refusal,
-    precision=Precision(
-        max_relative=1e-5, bit_stable=True, notes="float32; an input's rounding reaches 4x4 outputs"
-    ),
+    precision=winograd.PRECISION,
 )
 def _run_winograd(
     x: Array,

@@ -12,7 +12,7 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code
+from tegula.dispatch import Call, Code, Precision
 from tegula.ops import loading
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.contract import Axis, Pair, pair
@@ -25,6 +25,13 @@ _FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 _DEPTH, _WIDTH, _HEIGHTS = 32, 32, (6, 18, 24, 36, 48, 66)
 # Transforming a filter takes as long as multiplying it with so many patches, and the other way round.
 _FILTER_COST, _PATCH_COST = 14, 20
+# An output has the rounding of its patch's largest products. Past this ratio that could break the claim.
+_MOST_CANCELLED = 128
+PRECISION = Precision(
+    max_relative=1e-3,
+    bit_stable=True,
+    notes="float32; an input's rounding reaches the 4x4 outputs of its patch",
+)
 
 
 def _transforms() -> tuple[Any, ...]:
@@ -107,16 +114,21 @@ def _multiply(
         filters = _transformed(_OF_FILTERS, _filters(weight, panel, turn))
         own = ct.load(patches, (block, turn, 0, 0, 0), (1, 1, _POINTS, rows, _DEPTH))
         total = ct.mma(own.reshape((_POINTS, rows, _DEPTH)), filters.reshape((_POINTS, _DEPTH, -1)), total)
-    zeros = ct.zeros((1, _WIDTH), ct.float32)
+    signal, noise = ct.zeros(_WIDTH, ct.float32), ct.zeros(_WIDTH, ct.float32)
+    steps = ct.arange(_OUTPUTS**2, dtype=ct.int32)[:, None]
     for row in range(rows):
         number, down, across = _place(block * rows + row, *out.shape[1:3])
         if number < out.shape[0]:
             square = ct.extract(total, (0, row, 0), (_POINTS, 1, _WIDTH)).reshape((_SIDE, _SIDE, _WIDTH))
             pixels = _transformed(_OF_PRODUCTS, square)
-            # Every point reaches the first pixel, if only times zero, so this keeps any NaN.
-            zeros += ct.extract(pixels, (0, 0), (1, _WIDTH)) * 0
+            outside = (down * _OUTPUTS + steps // _OUTPUTS >= out.shape[1]) | (
+                across * _OUTPUTS + steps % _OUTPUTS >= out.shape[2]
+            )
+            signal += ct.sum(ct.where(outside, 0, pixels * pixels), 0)
+            noise += ct.sum((square * square).reshape((_POINTS, _WIDTH)), 0)
             _store(out, (number, down, across, panel), pixels, bias, epilogue, operands)
-    ct.store(spoiled, (block, panel), ct.sum(zeros))
+    is_sound = (ct.sum(noise) <= _MOST_CANCELLED**2 * ct.sum(signal)) & (ct.sum(signal) < math.inf)
+    ct.store(spoiled, (block, panel), ct.where(is_sound, 0.0, 1.0))
 
 
 def _store(
@@ -145,7 +157,7 @@ def _repair(
     epilogue: ct.Constant[Epilogue],
     operands: Operands,
 ) -> None:
-    """The transforms spread an infinity or a NaN over its patch, so such a block is done again directly."""
+    """Does a block again directly, if its products cancelled, or the transforms spread an infinity or NaN."""
     block, panel = ct.bid(1), ct.bid(0)
     for row in range(0 if ct.load(spoiled, (block, panel), ()) == 0 else rows):
         number, down, across = _place(block * rows + row, *out.shape[1:3])
