@@ -47,12 +47,12 @@ class Template:
         variables = _variables(messages, arguments)
         masks = self._masks(_as_json(variables))
         masked = self._masked(variables, masks)
-        marked = self._render(masked, "".join(masks.values()))
+        marked = self.codec.trimmed(self._render(masked, "".join(masks.values())))
         text = marked.translate({ord(mask): letter for letter, mask in masks.items()})
         ids = self._ids(text, marked)
         # A template may search messages for what the masks hide. That is fine if it adds no control token.
         with contextlib.suppress(ArgumentError):
-            if masked != variables and (plain := self._render(variables)) != text:
+            if masked != variables and (plain := self.codec.trimmed(self._render(variables))) != text:
                 plain_ids = self._ids(plain, plain)
                 if self._structure(plain_ids) == self._structure(ids):
                     return plain_ids

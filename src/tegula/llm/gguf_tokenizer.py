@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -26,18 +27,8 @@ def build(vocabulary: Vocabulary) -> Codec:
     added = {tokens[x]: kind for x, kind in unusual.items() if kind in (UNKNOWN, CONTROL, USER_DEFINED)}
     check_size(tokens, added, len(fields.get("merges", ())))
     tokenizer = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}[fields["model"]](vocabulary)
-    # llama.cpp knows by the model's name that Phi-3's tokens swallow the spaces after them.
-    strips = bool(re.search("phi-?3", str(fields.get("general.name")).lower()))
     tokenizer.add_tokens(
-        [
-            AddedToken(
-                token,
-                normalized=False,
-                special=kind != USER_DEFINED,
-                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-            )
-            for token, kind in added.items()
-        ]
+        [AddedToken(x, normalized=False, special=kind != USER_DEFINED) for x, kind in added.items()]
     )
     start, end = frame(vocabulary)
     ends = {name: number for name, number in (("start", start), ("end", end)) if number is not None}
@@ -51,7 +42,15 @@ def build(vocabulary: Vocabulary) -> Codec:
         for number, kind in unusual.items()
         if kind not in (UNKNOWN, CONTROL)
     }
-    return Codec(tokenizer, verbatim=verbatim)
+    return Codec(tokenizer, verbatim=verbatim, swallowing=_swallowing(vocabulary, added))
+
+
+def _swallowing(vocabulary: Vocabulary, added: Iterable[str]) -> re.Pattern[str] | None:
+    """llama.cpp knows Phi-3 by name, and drops ASCII spaces after its tokens. `rstrip` drops others too."""
+    if not re.search("phi-?3", str(vocabulary.fields.get("general.name")).lower()):
+        return None
+    tokens = (re.escape(token) for token in added if token not in ("<unk>", "<s>", "<|endoftext|>"))
+    return re.compile(rf"({'|'.join(tokens) or '(?!)'})\s+", re.ASCII)
 
 
 def frame(vocabulary: Vocabulary) -> tuple[int | None, int | None]:

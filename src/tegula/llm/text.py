@@ -47,7 +47,7 @@ class Text:
         elif arguments:
             raise ArgumentError(f"{', '.join(arguments)} needs a chat template, and this prompt has none")
         else:
-            ids = self.codec.encode(prompt, add_special_tokens=True).ids
+            ids = self.codec.encode(self.codec.trimmed(prompt), add_special_tokens=True).ids
         if not ids:
             raise ArgumentError("the prompt has no tokens")
         return ids

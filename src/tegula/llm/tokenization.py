@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -63,6 +64,11 @@ class Codec:
     """If a file gives the rules for cutting text: the tokenizer as JSON, without its vocabulary."""
     verbatim: Mapping[int, str] = field(default_factory=dict)
     """The text of tokens that do not go through the decoder."""
+    swallowing: re.Pattern[str] | None = None
+    """Finds a token, as its first group, with spaces that are dropped after it."""
+
+    def trimmed(self, text: str) -> str:
+        return text if self.swallowing is None else self.swallowing.sub(r"\1", text)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> Encoding:
         try:
