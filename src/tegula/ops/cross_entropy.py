@@ -11,9 +11,9 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Precision, Problem, Sampler
-from tegula.ops import contracts, gpu, rows, tile_kernel, views
+from tegula.ops import contracts, gpu, rows, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
-from tegula.ops.softmax import powers_of
+from tegula.ops.softmax import Powers, powers_of
 from tegula.ops.softmax import reference as softmax_reference
 from tegula.runtime.arrays import Spec
 
@@ -110,6 +110,15 @@ def cross_entropy_backward(
     return Problem(forward.sizes, {"grad_logits": Spec(logits.shape, logits.dtype)})
 
 
+def _others(row: rows.Row, powers: Powers, wanted: ct.Tile) -> ct.Tile:
+    """The sum of the powers of the other classes, which the target's own could swamp."""
+
+    def term(piece: rows.Piece) -> ct.Tile:
+        return ct.where(piece.columns == wanted.astype(ct.int32), 0, powers.first(piece))
+
+    return row.fetching(0, 1, 2, 3).sum(term)
+
+
 @ct.kernel
 def _losses(
     out: ct.Partition,
@@ -124,7 +133,11 @@ def _losses(
     if wanted != ignored:
         logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
         powers = powers_of(row, logits, None)
-        loss = ct.log(row.fetching(0, 1, 2, 3).sum(powers.first)) + (powers.peak - logit)
+        others, gap = _others(row, powers, wanted), powers.peak - logit
+        total = others + ct.exp(-gap)
+        # Where the target is the peak, this is log1p: the ratio makes up for the rounding of the total.
+        accurate = ct.where(total == 1, others, ct.log(total) * (others / (total - 1)))
+        loss = ct.where(gap == 0, accurate, ct.log(total) + gap)
     out.store(loss.astype(out.dtype))
 
 
@@ -140,9 +153,10 @@ def _count(target: ct.Array, ignored: ct.Tile) -> ct.Tile:
 def _reduce(
     out: ct.Partition, losses: ct.Array, target: ct.Array, ignored: ct.ScalarInt64[ct.Tile], is_mean: ct.Tile
 ) -> None:
-    totals = ct.zeros(_STEP, losses.dtype)
-    for turn in range(ct.num_tiles(losses, 0, _STEP)):
-        totals += ct.load(losses, turn, _STEP, padding_mode=ct.PaddingMode.ZERO)
+    def add(totals: ct.Tile, turn: Any) -> ct.Tile:
+        return totals + ct.load(losses, turn, _STEP, padding_mode=ct.PaddingMode.ZERO)
+
+    totals = summation.total(ct.num_tiles(losses, 0, _STEP), _STEP, ct.zeros(_STEP, losses.dtype), add)
     count = ct.where(is_mean, _count(target, ignored), 1).astype(losses.dtype)
     out.store((ct.sum(totals) / count).astype(out.dtype))
 
@@ -192,10 +206,10 @@ def _backward(
         share /= ct.load(count, 0, ()).astype(row.working)
     logit = ct.load(logits, (row.number, wanted), ()).astype(row.working)
     powers = powers_of(row, logits, out)
-    total = row.fetching(0, 1, 2, 3).sum(powers.first)
-    scale = share / total
+    others = _others(row, powers, wanted)
+    scale = share / (others + ct.exp(logit - powers.peak))
     row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
-    ct.store(out, (row.number, wanted), ((ct.exp(logit - powers.peak) - total) * scale).astype(out.dtype))
+    ct.store(out, (row.number, wanted), (-others * scale).astype(out.dtype))
 
 
 def _run_backward(

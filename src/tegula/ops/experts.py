@@ -17,7 +17,7 @@ from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.linear import REGIMES, check_weight, in_float64, regime_of
 from tegula.ops.products import floats, grouped, integers
 from tegula.ops.products.grouped import COPY_WIDTH
-from tegula.ops.products.method import Family, Method, Shape
+from tegula.ops.products.method import Family, Shape
 from tegula.quant import PackedSpec
 from tegula.runtime.arrays import Spec
 
@@ -183,13 +183,15 @@ def _mix(out: ct.Partition, rows: ct.Array, places: ct.Array, weights: ct.Array)
     out.store(total.astype(out.dtype))
 
 
-def _method(weight: Any, config: dict[str, Any]) -> Method:
-    return _FAMILIES[config["family"]].build(getattr(weight, "layout", None), config["tile"], config["span"])
+def _times(rows: Array, weight: Any, grouping: grouped.Grouping, config: dict[str, Any]) -> Array:
+    layout = getattr(weight, "layout", None)
+    method = _FAMILIES[config["family"]].method(rows, layout, config["tile"], config["span"])
+    return grouped.multiply(rows, weight, grouping, method)
 
 
 def _run(x: Array, weight: Any, ids: Array, *, out: Array, products: list[dict[str, Any]]) -> None:
     grouping = grouped.group(ids, weight.shape[0])
-    rows = grouped.multiply(grouped.sorted_rows(x, grouping), weight, grouping, _method(weight, products[0]))
+    rows = _times(grouped.sorted_rows(x, grouping), weight, grouping, products[0])
     _unsort(ct.partition(out, (1, 1, COPY_WIDTH)), rows, grouping.places)
 
 
@@ -205,12 +207,10 @@ def _run_moe(
     products: list[dict[str, Any]],
 ) -> None:
     grouping, inner = grouped.group(ids, gate_up.shape[0]), down.shape[2]
-    both = grouped.multiply(
-        grouped.sorted_rows(x, grouping), gate_up, grouping, _method(gate_up, products[0])
-    )
+    both = _times(grouped.sorted_rows(x, grouping), gate_up, grouping, products[0])
     hidden = np.empty((len(both), inner), both.dtype, like=both)
     _gate(ct.partition(hidden, (1, COPY_WIDTH)), both[:, :inner], both[:, inner:], activation)
-    rows = grouped.multiply(hidden, down, grouping, _method(down, products[1]))
+    rows = _times(hidden, down, grouping, products[1])
     _mix(ct.partition(out, (1, COPY_WIDTH)), rows, grouping.places, weights)
 
 

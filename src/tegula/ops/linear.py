@@ -167,9 +167,8 @@ def _register(family: Family) -> None:
     ) -> None:
         layout, arrays = (weight.layout, weight.fields) if type(weight) is PackedWeight else (None, (weight,))
         result, finish = Output.of(out, epilogue, operands).with_rank()
-        if folds == 1:
-            method = family.build(layout, tile, span)
-        else:
+        method = family.method(x, layout, tile, span, folds)
+        if folds > 1:
             # A core reads several long streams faster than one, so a single row of outputs is folded
             # into several, and each block works on all of them.
             if layout is None:
@@ -182,9 +181,9 @@ def _register(family: Family) -> None:
                 arrays = (weight[:whole].reshape(folds, whole // folds, weight.shape[1]),)
                 result = result.view(lambda array: array[:, :whole])
                 bias = None if bias is None else bias[:whole]
-            method, tile = family.build(layout, tile, span, folds), (folds, tile[1])
+            tile = (folds, tile[1])
             result, bias = result.reshape(folds, -1), None if bias is None else bias.reshape(folds, -1)
-        rows = method.rows(views.with_rank(x))
+        rows = method.rows(views.with_rank(x), arrays)
         _linear(ct.partition(result.array, tile), rows, arrays, bias, activation, method, *result.arguments)
         finish()
 

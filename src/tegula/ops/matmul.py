@@ -12,7 +12,7 @@ from tegula import dispatch
 from tegula.compiler.ir import GRID_RANK
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import activations, contracts, epilogues, tile_kernel, views
+from tegula.ops import activations, contracts, epilogues, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.linear import REGIMES, regime_of
@@ -68,17 +68,20 @@ def _matmul(
     a: ct.Array,
     b: ct.Array,
     span: ct.Constant[int],
+    period: ct.Constant[int],
     epilogue: ct.Constant[Epilogue],
     operands: Operands,
 ) -> None:
     ct.require(a.shape[-1] == b.shape[-2])
     (*batch, row, column), (*ones, height, width) = out.index, out.tile_shape
     working = activations.working_dtype(out.dtype)
-    total = ct.zeros((height, width), working)
-    for turn in range(ct.cdiv(a.shape[-1], span)):
+
+    def add(total: ct.Tile, turn: Any) -> ct.Tile:
         left = ct.load(a, (*batch, row, turn), (*ones, height, span)).reshape((height, span))
         right = ct.load(b, (*batch, turn, column), (*ones, span, width)).reshape((span, width))
-        total = ct.mma(left.astype(working), right.astype(working), total)
+        return ct.mma(left.astype(working), right.astype(working), total)
+
+    total = summation.total(ct.cdiv(a.shape[-1], span), period, ct.zeros((height, width), working), add)
     epilogue.store(out, total, operands)
 
 
@@ -118,7 +121,8 @@ def _run(
         rank = min(max(len(batch) + 2, 4), GRID_RANK)
         a, b = (views.with_rank(np.broadcast_to(x, (*batch, *x.shape[-2:])), rank) for x in (a, b))
     result, finish = result.with_rank(rank)
-    _matmul(ct.partition(result.array, (1,) * (rank - 2) + tile), a, b, span, *result.arguments)
+    period = summation.period(span, a.shape[-1], summation.run_length(span, a))
+    _matmul(ct.partition(result.array, (1,) * (rank - 2) + tile), a, b, span, period, *result.arguments)
     finish()
 
 

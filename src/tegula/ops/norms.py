@@ -9,7 +9,7 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem
 from tegula.dispatch.running import allocator
-from tegula.ops import contracts, gpu, rows, views
+from tegula.ops import contracts, gpu, rows, summation, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece, Row
 from tegula.runtime.arrays import Spec
@@ -169,9 +169,10 @@ def _backward(
 
 @ct.kernel
 def _add_groups(out: ct.Partition, sums: ct.Array, dtype: ct.Constant[Any]) -> None:
-    total = ct.zeros((1, _SUM_WIDTH), dtype)
-    for group in range(sums.shape[0]):
-        total += ct.load(sums, (group, out.index[0]), total.shape).astype(dtype)
+    def add(total: ct.Tile, group: Any) -> ct.Tile:
+        return total + ct.load(sums, (group, out.index[0]), total.shape).astype(dtype)
+
+    total = summation.total(sums.shape[0], _LARGEST_GROUP, ct.zeros((1, _SUM_WIDTH), dtype), add)
     out.store(total.reshape(_SUM_WIDTH).astype(out.dtype))
 
 

@@ -61,16 +61,21 @@ def _route(
 ) -> None:
     working, top_k = activations.working_dtype(logits.dtype), weights.tile_shape[1]
     row = ct.load(logits, (ids.index[0], 0), (1, width), padding_mode=ct.PaddingMode.NEG_INF).astype(working)
-    odds = ct.exp(row - ct.max(row))
+    odds = ct.exp(row - ct.max(row, propagate_nan=True))
     places = ct.arange(width, dtype=ct.int32)[None, :]
     chosen_odds, chosen = ct.zeros((1, top_k), working), ct.zeros((1, top_k), ct.int64)
-    # `argmax` skips NaN, which so marks padding and experts that are taken.
-    left = ct.where(places < logits.shape[1], row, math.nan)
+    is_left = places < logits.shape[1]
     for rank in range(top_k):
-        best = ct.argmax(left)
+        # A NaN comes after every number.
+        is_number = is_left & (row == row)
+        peak = ct.max(ct.where(is_number, row, -math.inf))
+        best = (
+            ct.min(ct.where(is_number & (row == peak), places, ct.where(is_left, places + width, 2 * width)))
+            % width
+        )
         chosen_odds = chosen_odds.insert((0, rank), odds.extract((0, best), ()))
         chosen = chosen.insert((0, rank), best.astype(ct.int64))
-        left = ct.where(places == best, math.nan, left)
+        is_left &= places != best
     weights.store((chosen_odds / ct.sum(chosen_odds if normalize else odds)).astype(weights.dtype))
     ids.store(chosen)
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, gpu, views
+from tegula.ops import activations, gpu, summation, views
 from tegula.runtime.arrays import Spec
 
 _VECTOR_BITS, _VECTORS = 256, 4
+_PIECES_A_RUN = 64
 
 Step = ct.Constant[int]
 """On a GPU, the columns of a piece, which is always masked. On a CPU it is 0, and vectors decide."""
@@ -104,23 +105,29 @@ class Row(NamedTuple):
         count: int,
         combine: Callable[[ct.Tile, ct.Tile], ct.Tile],
         identity: float,
-    ) -> list[ct.Tile]:
-        """Folds the first `count` terms, each into one vector."""
-        totals = [ct.full(self.step or _VECTORS * self._lanes, identity, self.working) for _ in range(count)]
-        if not self.step:
-            for turn in range(self._body_turns):
-                many = terms(self._body(turn))
-                totals = [combine(totals[place], many[place]) for place in range(count)]
-            totals = [ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in totals]
-        for turn in range(self._body_turns * _VECTORS, ct.cdiv(self.length, self._lanes)):
+        period: int,
+    ) -> summation.Tiles:
+        """Folds the first `count` terms, each into one vector. Only a sum can have a `period`."""
+
+        def add_body(totals: summation.Tiles, turn: Any) -> summation.Tiles:
+            many = terms(self._body(turn))
+            return tuple([combine(totals[place], many[place]) for place in range(count)])
+
+        def add_tail(totals: summation.Tiles, turn: Any) -> summation.Tiles:
             found, exists = terms(self._tail(turn)), self._tail(turn).columns < self.length
-            found = tuple([ct.where(exists, term, identity) for term in found])
-            totals = [combine(totals[place], found[place]) for place in range(count)]
-        return totals
+            return tuple([combine(totals[at], ct.where(exists, found[at], identity)) for at in range(count)])
+
+        totals = (ct.full(self.step or _VECTORS * self._lanes, identity, self.working),) * count
+        stop = ct.cdiv(self.length, self._lanes)
+        if self.step:
+            return summation.sums(0, stop, period, totals, add_tail)
+        totals = summation.sums(0, self._body_turns, period, totals, add_body)
+        totals = tuple([ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in totals])
+        return summation.sums(self._body_turns * _VECTORS, stop, 0, totals, add_tail)
 
     def sums(self, count: int, terms: Callable[[Piece], tuple[ct.Tile, ...]]) -> list[ct.Tile]:
         """Several sums in one pass."""
-        return [ct.sum(lanes) for lanes in self._fold(terms, count, lambda a, b: a + b, 0.0)]
+        return [ct.sum(lanes) for lanes in self._fold(terms, count, lambda a, b: a + b, 0.0, _PIECES_A_RUN)]
 
     def means(self, count: int, terms: Callable[[Piece], tuple[ct.Tile, ...]]) -> list[ct.Tile]:
         return [total / self.length.astype(self.working) for total in self.sums(count, terms)]
@@ -136,7 +143,7 @@ class Row(NamedTuple):
 
     def max(self, term: Callable[[Piece], ct.Tile]) -> ct.Tile:
         """NaNs are skipped."""
-        lanes = self._fold(lambda at: (term(at),), 1, lambda a, b: ct.where(b > a, b, a), float("-inf"))
+        lanes = self._fold(lambda at: (term(at),), 1, lambda a, b: ct.where(b > a, b, a), float("-inf"), 0)
         return ct.max(lanes[0])
 
 

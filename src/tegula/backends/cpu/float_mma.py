@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from tegula.backends.cpu import instructions, layout
-from tegula.backends.cpu.emit import Slot, Val, concatenate
-from tegula.backends.cpu.index import Index, Indices, along
+from collections.abc import Callable
+
+from tegula.backends.cpu import instructions, layout, reductions
+from tegula.backends.cpu.emit import Slot, Val
+from tegula.backends.cpu.index import ZERO, Index, Indices, along
 from tegula.backends.cpu.loops import Span
 from tegula.backends.cpu.memory import CACHE_LINE, Window
 from tegula.backends.cpu.product import Lookahead, Product, each_matrix
 from tegula.backends.cpu.tiles import Source, Tiles
-from tegula.compiler.ir import Op
+from tegula.compiler.ir import SHAPE_OPS, Op, Value
 
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
 _CACHED_BYTES, _CACHED_SCRATCH_BYTES = 16 << 10, 32 << 10
 _UNROLLED_DEPTH = 4
+# A chain of additions can be off by as many roundings. So a deeper product is summed from zero and added to
+# its accumulator last, and a longer chain is cut into runs.
+_CHAINED_DEPTH, _LONGEST_CHAIN, _RUN = 32, 384, 256
 
 
 def lower(tiles: Tiles, op: Op, result: Window) -> None:
@@ -45,11 +50,40 @@ def _register_block(product: Product, lanes: int) -> tuple[int, int]:
     return rows, vectors * lanes
 
 
+def _is_constant(value: Value) -> bool:
+    return _is_constant(value.operands[0]) if value.kind in SHAPE_OPS else value.kind == "const"
+
+
+def _sums_from_zero(
+    product: Product, zeros: list[Val], span: Span, add: Callable[[list[Slot], Index, Span], None]
+) -> list[Val]:
+    """`add` takes the sums to add to, the start of a run along K, and the steps of that run."""
+    code = product.code
+
+    def run(start: Index, steps: Span) -> list[Val]:
+        slots = [Slot(code, zero.ty, zero) for zero in zeros]
+        add(slots, start, steps)
+        return [slot.get() for slot in slots]
+
+    if span.size <= _LONGEST_CHAIN * span.block:
+        return run(ZERO, span)
+    totals = [Slot(code, zero.ty, zero) for zero in zeros]
+
+    def add_run(starts: list[Index], sizes: list[int]) -> None:
+        remaining = None if span.needed is None else span.needed - starts[0].first(code)
+        for total, each in zip(totals, run(starts[0], Span(sizes[0], span.block, remaining)), strict=True):
+            total.set(total.get() + each)
+
+    product.tiles.loops.nest([span._replace(block=_RUN * span.block)], add_run, split=False)
+    return [total.get() for total in totals]
+
+
 def _outer_products(product: Product, lanes: int) -> None:
     """Each step along K adds a column of x times a row of y."""
     tiles, element = product.tiles, product.result.element
     block = _register_block(product, lanes)
     is_shallow = product.depth <= _UNROLLED_DEPTH
+    is_chained = product.depth <= (_LONGEST_CHAIN if _is_constant(product.acc) else _CHAINED_DEPTH)
     depth = None if is_shallow else product.useful_depth()
     x = product.staged(product.x, (product.needed_rows, depth), element)
     packs = not _reads_well(product, block)
@@ -66,21 +100,32 @@ def _outer_products(product: Product, lanes: int) -> None:
 
         def microkernel(rows: list[Index], column: Index, columns: int) -> None:
             streams = [stream for lookahead in lookaheads if (stream := lookahead.advance())]
-            totals = product.start(rows, first.plus(column), columns)
 
-            def step(position: list[Index], _: list[int]) -> None:
-                for stream in streams:
-                    stream(position[0])
-                line = y(along((position[0], column), 1, columns)).to(element)
-                for total, row in zip(totals, rows, strict=True):
-                    total.set(x((row, position[0])).fma(line, total.get()))
+            def add(totals: list[Slot], start: Index, steps: Span) -> None:
+                def step(position: list[Index], _: list[int]) -> None:
+                    at = start.plus(position[0])
+                    for stream in streams:
+                        stream(at)
+                    line = y(along((at, column), 1, columns)).to(element)
+                    for total, row in zip(totals, rows, strict=True):
+                        total.set(x((row, at)).fma(line, total.get()))
 
-            if is_shallow:
-                tiles.loops.unrolled([Span(product.depth)], step)
+                if is_shallow:
+                    tiles.loops.unrolled([steps], step)
+                else:
+                    unroll = instructions.float_unrolling(tiles.target) if len(rows) == block[0] else 1
+                    tiles.loops.nest([steps], step, unroll=unroll)
+
+            steps = Span(product.depth, 1, depth)
+            if is_chained:
+                add(totals := product.start(rows, first.plus(column), columns), ZERO, steps)
+                results = [total.get() for total in totals]
             else:
-                unroll = instructions.float_unrolling(tiles.target) if len(rows) == block[0] else 1
-                tiles.loops.nest([Span(product.depth, 1, depth)], step, unroll=unroll)
-            product.finish(rows, first.plus(column), [total.get() for total in totals])
+                zeros = [product.code.const(0, element.of(columns))] * len(rows)
+                sums = _sums_from_zero(product, zeros, steps, add)
+                totals = product.start(rows, first.plus(column), columns)
+                results = [total.get() + each for total, each in zip(totals, sums, strict=True)]
+            product.finish(rows, first.plus(column), results)
 
         product.each_block(block, first, count, microkernel)
 
@@ -154,23 +199,27 @@ def _dot_products(product: Product, lanes: int) -> None:
         columns = product.clamped(starts[0], sizes[0], product.columns, product.needed_columns)
         rows = product.clamped(starts[1], sizes[1], product.rows, product.needed_rows)
         zero = code.const(0, element.of(lanes))
-        partials = [[Slot(code, zero.ty, zero) for _ in columns] for _ in rows]
 
-        def step(position: list[Index], count: list[int]) -> None:
-            def filled(value: Val) -> Val:
-                return value.to(element).pick(
-                    [min(lane, count[0]) for lane in range(lanes)], zero.pick(range(count[0]))
-                )
+        def add(partials: list[Slot], start: Index, steps: Span) -> None:
+            def step(position: list[Index], count: list[int]) -> None:
+                def filled(value: Val) -> Val:
+                    return value.to(element).pick(
+                        [min(lane, count[0]) for lane in range(lanes)], zero.pick(range(count[0]))
+                    )
 
-            rights = [filled(y(along((position[0], column), 0, count[0]))) for column in columns]
-            for row, slots in zip(rows, partials, strict=True):
-                left = filled(x(along((row, position[0]), 1, count[0])))
-                for right, slot in zip(rights, slots, strict=True):
-                    slot.set(left.fma(right, slot.get()))
+                at = start.plus(position[0])
+                rights = [filled(y(along((at, column), 0, count[0]))) for column in columns]
+                for place, row in enumerate(rows):
+                    left = filled(x(along((row, at), 1, count[0])))
+                    for right, slot in zip(rights, partials[place * len(columns) :], strict=False):
+                        slot.set(left.fma(right, slot.get()))
 
-        tiles.loops.nest([Span(product.depth, lanes, depth)], step, unroll=2)
+            tiles.loops.nest([steps], step, unroll=2)
+
+        zeros = [zero] * (len(rows) * len(columns))
+        partials = _sums_from_zero(product, zeros, Span(product.depth, lanes, depth), add)
         totals = product.start(rows, starts[0], sizes[0])
-        joined, count = _lane_sums([slot.get() for slots in partials for slot in slots]), len(columns)
+        joined, count = reductions.across_lanes(partials, Val.__add__), len(columns)
         sums = [joined.pick(range(place * count, (place + 1) * count)) for place in range(len(rows))]
         product.finish(
             rows, starts[0], [total.get() + each for total, each in zip(totals, sums, strict=True)]
@@ -178,19 +227,3 @@ def _dot_products(product: Product, lanes: int) -> None:
 
     across = Span(product.columns, width, product.needed_columns)
     product.visit([across, Span(product.rows, height, product.needed_rows)], block)
-
-
-def _lane_sums(vectors: list[Val]) -> Val:
-    """One lane for each vector, holding the sum of that vector's lanes.
-
-    Each stage folds two vectors into one with blends and one shuffle, which beats horizontal adds.
-    """
-    count, lanes = len(vectors), vectors[0].ty.lanes
-    if count > lanes:
-        return concatenate([_lane_sums(vectors[start : start + lanes]) for start in range(0, count, lanes)])
-    for bit in (1 << stage for stage in range(lanes.bit_length() - 1)):
-        kept = [lanes + lane if lane & bit else lane for lane in range(lanes)]
-        crossed = [lanes + (lane ^ bit) if lane & bit else lane ^ bit for lane in range(lanes)]
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [a.pick(kept, b) + a.pick(crossed, b) for a, b in pairs]
-    return vectors[0].pick(range(count))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tegula.backends.cpu import elementwise, layout
-from tegula.backends.cpu.emit import Slot, Val
+from tegula.backends.cpu.emit import Slot, Val, concatenate
 from tegula.backends.cpu.index import Index, Indices, along
 from tegula.backends.cpu.loops import Span
 from tegula.backends.cpu.memory import Window
@@ -14,6 +14,8 @@ from tegula.compiler.ir import Op
 
 # An add takes about four cycles and two can start in each, so one chain would leave the core idle.
 _CHAINS = 4
+# Rows of up to so many vectors are folded several at a time, as long as their code stays below a cost.
+_SHORT_ROW_VECTORS, _MOST_SHARED_COST = 4, 400
 
 
 class _Fold:
@@ -70,6 +72,23 @@ def _set(slots: list[Slot], values: Sequence[Val]) -> None:
         slot.set(value)
 
 
+def across_lanes(vectors: list[Val], combine: Callable[[Val, Val], Val]) -> Val:
+    """One lane for each vector, holding the fold of that vector's lanes, by halves.
+
+    Each stage folds two vectors into one with a blend and a shuffle, which beats folding each alone.
+    """
+    count, lanes = len(vectors), vectors[0].ty.lanes
+    if count > lanes:
+        return concatenate([across_lanes(vectors[at : at + lanes], combine) for at in range(0, count, lanes)])
+    bits = [lanes >> stage for stage in range(1, lanes.bit_length())]
+    for bit in bits:
+        kept = [lanes + lane if lane & bit else lane for lane in range(lanes)]
+        crossed = [lanes + (lane ^ bit) if lane & bit else lane ^ bit for lane in range(lanes)]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(a.pick(kept, b), a.pick(crossed, b)) for a, b in pairs]
+    return vectors[0].pick([sum(bit for at, bit in enumerate(bits) if row >> at & 1) for row in range(count)])
+
+
 def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
     fold = _Fold(tiles, op, results)
     axis, length = fold.axis, fold.shape[fold.axis]
@@ -80,8 +99,8 @@ def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
             width //= 2
     needs = tiles.needs(op.result) if len(results) == 1 else [None] * (len(fold.shape) - 1)
 
-    def row(starts: list[Index], sizes: list[int]) -> None:
-        lanes = width if is_across_lanes else sizes[fold.lane_axis]
+    def folded(starts: list[Index], lanes: int, least: int) -> list[Val]:
+        """Along the axis, and then by halves down to `least` lanes."""
         totals = fold.start(lanes)
 
         def step(position: list[Index], count: list[int]) -> None:
@@ -92,17 +111,40 @@ def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
             [Span(length, width if is_across_lanes else 1)], step, cost=fold.cost * max(1, lanes // 8)
         )
         values = [total.get() for total in totals]
-        while is_across_lanes and lanes > 1:
+        while lanes > least:
             lanes //= 2
             values = fold.combine(
                 *([x.pick(range(start, start + lanes)) for x in values] for start in (0, lanes))
             )
+        return values
+
+    def row(starts: list[Index], sizes: list[int]) -> None:
+        lanes = 1 if is_across_lanes else sizes[fold.lane_axis]
+        values = folded(starts, width if is_across_lanes else lanes, lanes)
         indices = fold.indices(starts, starts[axis], lanes)
         for result, value in zip(results, values, strict=True):
             result.write(indices[:axis] + indices[axis + 1 :], value)
 
+    def short_rows(starts: list[Index], sizes: list[int]) -> None:
+        moved = (
+            [start.plus(step) if at == row_axis else start for at, start in enumerate(starts)]
+            for step in range(sizes[row_axis])
+        )
+        vectors = [folded(each, width, min(width, tiles.target.lanes()))[0] for each in moved]
+        indices = along(starts, row_axis, len(vectors))
+        value = across_lanes(vectors, lambda a, b: fold.combine([a], [b])[0])
+        results[0].write(indices[:axis] + indices[axis + 1 :], value)
+
     spans = fold.other_spans([*needs[:axis], None, *needs[axis:]], width)
-    tiles.visit(spans, row, cost=40 + fold.cost * min(4, length // width), split=False)
+    row_axis = last_long_axis(tuple(span.size for span in spans))
+    vectors = -(-length // tiles.target.lanes())
+    together = min(spans[row_axis].size, 8)
+    is_short = vectors <= _SHORT_ROW_VECTORS and together * vectors * fold.cost <= _MOST_SHARED_COST
+    if is_across_lanes and is_short and together > 1 and len(results) == 1 and op.result.dtype.bitwidth == 32:
+        spans[row_axis] = spans[row_axis]._replace(block=together)
+        tiles.visit(spans, short_rows, cost=together * (3 + vectors * fold.cost), split=False)
+    else:
+        tiles.visit(spans, row, cost=40 + fold.cost * min(4, length // width), split=False)
 
 
 def scan(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:

@@ -6,7 +6,6 @@ takes the same five matrix products as it would with results saved from the forw
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,18 +15,19 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem, Sampler
-from tegula.ops import contracts, loading, tile_kernel
+from tegula.ops import contracts, loading, summation, tile_kernel
 from tegula.ops.attention import contract, softmax
 from tegula.ops.attention.contract import FEATURES, Window, attention
 from tegula.ops.attention.keys import keys_and_values
 from tegula.ops.attention.prompt import Queries
 from tegula.ops.attention.softmax import LOG2_E, Options
 from tegula.ops.contracts import FLOATS
+from tegula.ops.summation import Tiles
 from tegula.runtime.arrays import Spec
 
 # Fewer heads are split over their queries. The thread count has no say, since the split decides the bits.
 _LEAST_BLOCKS = 8
-_SUMMED_ROWS = 64
+_SUMMED_ROWS, _RUNS_A_SHARE = 64, 8
 
 
 def _reference(grad: Array, q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array, Array]:
@@ -120,35 +120,37 @@ def _gradients(
     shape: ct.Constant[Any],
 ) -> None:
     """`dk` and `dv` are `[B, Hq, parts, Sk, size]`: each block adds up its own share."""
-    options, working, (width, count, size, value_size) = Options(*settings), dk.dtype, shape
+    options, working, (period, width, count, size, value_size) = Options(*settings), dk.dtype, shape
     batch, head, part = own = ct.bid(0), ct.bid(1), ct.bid(2)
     ct.require((dk.shape[4] == size) & (dv.shape[4] == value_size) & (grad.shape[3] == value_size))
     ct.require((strips.shape[4] == width) & (strips.shape[3] % count == 0))
-    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[1:])
+    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[2:])
     for turn in range(ct.cdiv(dk.shape[3], count)):
         ct.store(dk, (*own, turn, 0), ct.zeros((1, 1, 1, count, size), working))
         ct.store(dv, (*own, turn, 0), ct.zeros((1, 1, 1, count, value_size), working))
 
-    for block in range(part, ct.cdiv(q.shape[2], width), dk.shape[2]):
+    def one_block(block: Any) -> None:
         queries = Queries(options, q, batch, head, block, keys.length, count, width)
         start, stop = queries.visible_tiles()
         columns, grad_rows = queries.scaled_columns(size), ct.materialize(queries.rows_of(grad, value_size))
         grad_columns, zeros = ct.materialize(grad_rows.transpose()), ct.zeros((count, width), working)
-        peak = ct.full((1, width), -math.inf, working)
-        total, mean_pull = ct.zeros((1, width), working), ct.zeros((1, width), working)
-        for turn in range(start, stop):
+
+        def weigh(peak: ct.Tile, sums: Tiles, turn: Any) -> tuple[ct.Tile, Tiles]:
             scores = ct.mma(keys.load(turn, count, working), columns, zeros)
             pulls = ct.mma(values.load(turn, count, working), grad_columns, zeros)
             ct.store(strips, (*own, 2 * turn, 0), scores[None, None, None])
             ct.store(strips, (*own, 2 * turn + 1, 0), pulls[None, None, None])
-            weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, total, 0)
-            mean_pull = mean_pull * decay + ct.sum(weights * pulls, 0, keepdims=True)
+            weights, decay, peak, total = softmax.weigh(queries.adjusted(scores, turn), peak, sums[0], 0)
+            return peak, (total, sums[1] * decay + ct.sum(weights * pulls, 0, keepdims=True))
 
+        peak, (total, mean_pull) = softmax.online(
+            (start, stop), period, (ct.zeros((1, width), working),) * 2, weigh
+        )
         share = ct.materialize(softmax.normalized(ct.ones((1, width), working), total))
         mean_pull = ct.materialize(mean_pull * share)
         rows = ct.materialize(queries.rows_of(q, size) * options.scale.astype(working))
-        moved = ct.zeros((size, width), working)
-        for turn in range(start, stop):
+
+        def add(sums: Tiles, turn: Any) -> Tiles:
             scores = loading.matrix(strips, (*own, 2 * turn, 0), (count, width), (3, 4))
             pulls = loading.matrix(strips, (*own, 2 * turn + 1, 0), (count, width), (3, 4))
             weights = ct.materialize(softmax.exponentials(queries.adjusted(scores, turn), peak) * share)
@@ -159,19 +161,29 @@ def _gradients(
             changes = ct.materialize(changes)
             _add_product(dv, (*own, turn, 0), weights, grad_rows)
             _add_product(dk, (*own, turn, 0), changes, rows)
-            moved = ct.mma(keys.load(turn, count, working).transpose(), changes, moved)
+            return (ct.mma(keys.load(turn, count, working).transpose(), changes, sums[0]),)
+
+        (moved,) = summation.sums(start, stop, period, (ct.zeros((size, width), working),), add)
         moved *= options.scale.astype(working)
         ct.store(dq, (batch, head, block, 0), moved.astype(dq.dtype).transpose()[None, None])
+
+    for block in range(part, ct.cdiv(q.shape[2], width), dk.shape[2]):
+        one_block(block)
 
 
 @ct.kernel
 def _add_shares(out: ct.Partition, shares: ct.Array) -> None:
     batch, shared, block, _ = out.index
     group = shares.shape[1] // out.shape[1]
-    total = ct.zeros(out.tile_shape[2:], shares.dtype)
-    for head in range(shared * group, (shared + 1) * group):
-        for part in range(shares.shape[2]):
-            total += loading.matrix(shares, (batch, head, part, block, 0), total.shape, (3, 4))
+
+    def add(total: ct.Tile, number: Any) -> ct.Tile:
+        head, part = divmod(number, shares.shape[2])
+        return total + loading.matrix(
+            shares, (batch, shared * group + head, part, block, 0), total.shape, (3, 4)
+        )
+
+    zeros = ct.zeros(out.tile_shape[2:], shares.dtype)
+    total = summation.total(group * shares.shape[2], summation.CHAIN, zeros, add)
     out.store(total.astype(out.dtype))
 
 
@@ -200,13 +212,16 @@ def _run(
 ) -> None:
     (batches, heads, count, size), (dq, *totals) = q.shape, out
     working = np.float64 if q.dtype == np.float64 else np.float32
-    grid = batches, heads, max(1, min(_LEAST_BLOCKS // max(heads, 1), count // queries))
+    # A block's sum over its queries is one chain, which the looser claim allows to be several runs long.
+    least = ct.cdiv(count, _RUNS_A_SHARE * summation.run_length(queries, q))
+    grid = batches, heads, max(1, least, min(_LEAST_BLOCKS // max(heads, 1), count // queries))
     is_direct = grid[1:] == (k.shape[1], 1) and k.dtype == working
     shares = [
         x[:, :, None] if is_direct else np.empty((*grid, *x.shape[2:]), working, like=q) for x in totals
     ]
     strips = np.empty((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working, like=q)
-    settings, shape = softmax.options_for(q, k, **options), (queries, keys, size, v.shape[3])
+    period = softmax.period_for(keys, keys, k, None)
+    settings, shape = softmax.options_for(q, k, **options), (period, queries, keys, size, v.shape[3])
     ct.launch(None, grid, _gradients, (dq, *shares, strips, grad, q, k, v, settings, shape))
     for total, own in zip(totals, () if is_direct else shares, strict=False):
         _add_shares(ct.partition(total, (1, 1, _SUMMED_ROWS, total.shape[3])), own)

@@ -17,6 +17,7 @@ from tegula.ops import activations, loading, tile_kernel, views
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import Rows, keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
+from tegula.ops.summation import Tiles
 from tegula.runtime import threads
 
 _KEYS_WORTH_SPLITTING, _BLOCKS_A_THREAD = 256, 4
@@ -38,10 +39,11 @@ class _Shape(NamedTuple):
     piece: int
     size: int
     value_size: int
+    period: int
 
 
 def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
-    heads, group, count, ways, streams, piece, size, _ = shape
+    heads, group, count, ways, streams, piece, size = shape[:7]
     ways = min(ways, max(1, piece // 2))  # One key alone makes too few sums to keep the core busy.
     scores, zeros = ct.zeros((heads * group, count), rows.dtype), ct.zeros((group, piece // ways), rows.dtype)
     for place in range(keys.pieces_in(turn, count)):
@@ -59,7 +61,7 @@ def _scores(rows: ct.Tile, keys: Rows, turn: Any, shape: _Shape) -> ct.Tile:
 
 
 def _add_values(weighted: ct.Tile, weights: ct.Tile, values: Rows, turn: Any, shape: _Shape) -> ct.Tile:
-    heads, group, count, ways, streams, piece, _, size = shape
+    heads, group, count, ways, streams, piece, _, size = shape[:8]
     for place in range(values.pieces_in(turn, count)):
         now, soon = values.piece_and_next(turn * (count // piece) + place)
         for share in range(heads * ways):
@@ -79,24 +81,26 @@ def _partial(
     (batch, block, query), height, count = index, shape.heads * shape.group, shape.keys
     ct.require(q.shape[1] % height == 0)
     working = activations.working_dtype(q.dtype)
-    keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[5:])
+    keys, values = keys_and_values(options, q, k, v, batch, block * shape.heads, shape[5:8])
     position = query + keys.length - q.shape[2]
     slopes = None if options.alibi is None else ct.load(options.alibi, block, height)[:, None]
     rows = loading.matrix(q, (batch, block, query, 0), (height, shape.size), (1, 3))
     rows = ct.materialize(rows.astype(working) * (options.scale * LOG2_E).astype(working))
 
-    peak, total = ct.full((height, 1), -math.inf, working), ct.zeros((height, 1), working)
-    weighted = ct.zeros((height, shape.value_size), working)
-    start, stop = softmax.visible_tiles(options, position, position, keys.length, count)
-    share = ct.cdiv(max(stop - start, 0), parts)
-    for turn in range(start + part * share, min(stop, start + (part + 1) * share)):
+    def add(peak: ct.Tile, sums: Tiles, turn: Any) -> tuple[ct.Tile, Tiles]:
         scores, mask = _scores(rows, keys, turn, shape), options.mask
         if mask is not None:
             mask = loading.matrix(mask, (batch, block, query, turn), (height, count), (1, 3))
         places = turn * count + ct.arange(count, dtype=ct.int32)[None, :]
         scores = softmax.adjusted(options, scores, places, position, keys.length, slopes, mask)
-        weights, decay, peak, total = softmax.weigh(scores, peak, total, 1)
-        weighted = _add_values(weighted * decay, ct.materialize(weights), values, turn, shape)
+        weights, decay, peak, total = softmax.weigh(scores, peak, sums[0], 1)
+        return peak, (total, _add_values(sums[1] * decay, ct.materialize(weights), values, turn, shape))
+
+    start, stop = softmax.visible_tiles(options, position, position, keys.length, count)
+    share = ct.cdiv(max(stop - start, 0), parts)
+    own = start + part * share, min(stop, start + (part + 1) * share)
+    zeros = ct.zeros((height, 1), working), ct.zeros((height, shape.value_size), working)
+    peak, (total, weighted) = softmax.online(own, shape.period, zeros, add)
     return weighted, peak, total
 
 
@@ -198,7 +202,8 @@ def _run(
     group, size, piece = q.shape[1] // k.shape[1], out.shape[3], piece_for(k, options.get("table"), piece)
     ways = math.gcd(ways, piece, size, max(1, size // _NARROWEST_STRIP))
     streams = math.gcd(streams, piece * heads, q.shape[3], size)
-    shape = heads, group, _KEYS_A_TURN, ways, streams, piece, q.shape[3], size
+    period = softmax.period_for(_KEYS_A_TURN, piece, k, options.get("table"))
+    shape = heads, group, _KEYS_A_TURN, ways, streams, piece, q.shape[3], size, period
     inputs = q, k, v, softmax.options_for(q, k, **options), shape
     if parts == 1:
         _whole(ct.partition(out, (1, heads * group, 1, size)), *inputs)

@@ -7,7 +7,6 @@ Tensor cores multiply only halves. For them the scale follows the first product,
 the second as the sum of `terms` halves: two keep float32's accuracy, nearly, and one is twice as fast.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import tegula.tile as ct
@@ -17,6 +16,7 @@ from tegula.ops import activations, loading, tile_kernel
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
+from tegula.ops.summation import Tiles
 
 # Fetching the keys and values once more costs as much as so many queries.
 _TILE_OVERHEAD = 10
@@ -72,16 +72,14 @@ def _attend(
     shape: ct.Constant[Any],
 ) -> None:
     options, working = Options(*settings), activations.working_dtype(out.dtype)
-    (batch, head, block, _), width, (count, terms) = out.index, out.tile_shape[2], shape[:2]
-    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[2:])
+    (batch, head, block, _), width, (period, count, terms) = out.index, out.tile_shape[2], shape[:3]
+    keys, values = keys_and_values(options, q, k, v, batch, head // (q.shape[1] // k.shape[1]), shape[3:])
     queries = Queries(options, q, batch, head, block, keys.length, count, width)
     columns = queries.rows_of(q, keys.size).transpose() if terms else queries.scaled_columns(keys.size)
     scale, held = (options.scale * LOG2_E).astype(working), k.dtype if terms else working
 
-    peak, total = ct.full((1, width), -math.inf, working), ct.zeros((1, width), working)
-    weighted = ct.zeros((values.size, width), working)
-    start, stop = queries.visible_tiles()
-    for turn in range(start, stop):
+    def add(peak: ct.Tile, sums: Tiles, turn: Any) -> tuple[ct.Tile, Tiles]:
+        total, weighted = sums
         scores = ct.mma(
             keys.load(turn, count, held).astype(working), columns, ct.zeros((count, width), working)
         )
@@ -91,13 +89,18 @@ def _attend(
         for _ in ct.static_iter(range(max(terms, 1))):
             term = weights.astype(held)
             weighted, weights = ct.mma(across, term, weighted), weights - term.astype(working)
+        return peak, (total, weighted)
+
+    zeros = ct.zeros((1, width), working), ct.zeros((values.size, width), working)
+    total, weighted = softmax.online(queries.visible_tiles(), period, zeros, add)[1]
     out.store(softmax.normalized(weighted, total).astype(out.dtype).transpose())
 
 
 def _run(
     q: Array, k: Array, v: Array, *, out: Array, queries: int, keys: int, terms: int = 0, **options: Any
 ) -> None:
-    shape = keys, terms, piece_for(k, options.get("table"), keys), q.shape[3], out.shape[3]
+    period = softmax.period_for(keys, keys, k, options.get("table"))
+    shape = period, keys, terms, piece_for(k, options.get("table"), keys), q.shape[3], out.shape[3]
     settings = softmax.options_for(q, k, **options)
     _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)
 

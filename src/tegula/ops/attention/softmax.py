@@ -4,12 +4,14 @@ Scores are kept in units of log 2, so that the exponential needs no multiply of 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
+from tegula.ops import gpu, summation
 from tegula.ops.attention.contract import Window
 
 LOG2_E = 1 / math.log(2)
@@ -107,6 +109,39 @@ def weigh(
     higher = max(peak, ct.max(scores, axis, keepdims=True))
     weights, decay = exponentials(scores, higher), exponentials(peak, higher)
     return weights, decay, higher, total * decay + ct.sum(weights, axis, keepdims=True)
+
+
+def period_for(keys: int, depth: int, k: Array, table: Array | None) -> int:
+    """For tiles of `keys` keys, which `mma` takes `depth` at a time. On a CPU all lengths share a kernel."""
+    most = k.shape[2] * (1 if table is None else table.shape[1]) if gpu.runs(k) else _FARTHEST
+    return summation.period(keys, most, summation.run_length(depth, k))
+
+
+def online(
+    tiles: tuple[Any, Any],
+    period: int,
+    zeros: summation.Tiles,
+    add: Callable[[ct.Tile, summation.Tiles, Any], tuple[ct.Tile, summation.Tiles]],
+) -> tuple[ct.Tile, summation.Tiles]:
+    """`summation.sums`, for sums that are relative to a rising peak, which has the shape of the first.
+
+    `add` takes the peak, the sums and a tile's number, and gives the new peak and sums.
+    """
+    (start, stop), peak, recent = tiles, zeros[0] - math.inf, zeros
+    if not period:
+        for turn in range(start, stop):
+            peak, recent = add(peak, recent, turn)
+        return peak, recent
+    settled, earlier, (first, last) = zeros, peak, summation.runs(start, stop, period)
+    for run in range(first, last):
+        if run > first:
+            decay = ct.materialize(exponentials(earlier, peak))
+            settled, recent = summation.moved(tuple([each * decay for each in settled]), recent)
+            earlier = peak
+        for turn in range(max(start, run * period), min(stop, (run + 1) * period)):
+            peak, recent = add(peak, recent, turn)
+    decay = ct.materialize(exponentials(earlier, peak))
+    return peak, tuple([a * decay + b for a, b in zip(settled, recent, strict=True)])
 
 
 def normalized(weighted: ct.Tile, total: ct.Tile) -> ct.Tile:

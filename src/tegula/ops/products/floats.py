@@ -6,7 +6,7 @@ from typing import Any
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations
+from tegula.ops import activations, summation
 from tegula.ops.contracts import FLOATS
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
 from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
@@ -25,18 +25,21 @@ class _OnFloats:
     layout: Layout | None
     tile: tuple[int, int]
     span: int
+    period: int
 
-    def rows(self, x: Array) -> Arrays:
+    def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
         return (x,)
 
     def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
         x, height = rows[0], self.tile[0]
         working = activations.working_dtype(x.dtype)
-        total = ct.zeros(self.tile, working)
-        for turn in range(ct.num_tiles(x, 1, (height, self.span))):
+
+        def add(total: ct.Tile, turn: Any) -> ct.Tile:
             right = self.right(weight, turn, column, expert).astype(working)
-            total = ct.mma(ct.load(x, (row, turn), (height, self.span)).astype(working), right, total)
-        return total
+            return ct.mma(ct.load(x, (row, turn), (height, self.span)).astype(working), right, total)
+
+        count = ct.num_tiles(x, 1, (height, self.span))
+        return summation.total(count, self.period, ct.zeros(self.tile, working), add)
 
     def right(self, weight: Arrays, turn: Any, column: Any, expert: Any) -> ct.Tile:
         """`span` rows of the transposed weight."""
@@ -58,11 +61,14 @@ class _Folded(_OnFloats):
     def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
         x, width = rows[0], self.tile[1]
         working = activations.working_dtype(x.dtype)
-        total = ct.zeros((1, width * self.folds), working)
-        for turn in range(ct.num_tiles(x, 1, (1, self.span))):
+
+        def add(total: ct.Tile, turn: Any) -> ct.Tile:
             block = ct.load(weight[0], (0, column, turn), (self.folds, width, self.span))
             right = block.permute((2, 1, 0)).reshape((self.span, -1)).astype(working)
-            total = ct.mma(ct.load(x, (0, turn), (1, self.span)).astype(working), right, total)
+            return ct.mma(ct.load(x, (0, turn), (1, self.span)).astype(working), right, total)
+
+        zeros = ct.zeros((1, width * self.folds), working)
+        total = summation.total(ct.num_tiles(x, 1, (1, self.span)), self.period, zeros, add)
         return total.reshape((width, self.folds)).transpose()
 
 
@@ -113,8 +119,8 @@ def _plain_configs(shape: Shape) -> list[Config]:
 
 
 @functools.cache
-def _plain(layout: None, tile: tuple[int, int], span: int, folds: int = 1) -> _OnFloats:
-    return _OnFloats(layout, tile, span) if folds == 1 else _Folded(layout, tile, span, folds)
+def _plain(layout: None, tile: tuple[int, int], span: int, period: int, folds: int = 1) -> _OnFloats:
+    return _OnFloats(layout, tile, span, period) if folds == 1 else _Folded(layout, tile, span, period, folds)
 
 
 def _packed_configs(shape: Shape) -> list[Config]:

@@ -114,6 +114,6 @@ def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Ar
         None,
         (len(tiles), ct.cdiv(columns, width)),
         _multiply,
-        (out, method.rows(rows), arrays, tiles, experts, method),
+        (out, method.rows(rows, arrays), arrays, tiles, experts, method),
     )
     return out

@@ -92,6 +92,7 @@ class _OnIntegers:
     layout: Layout
     tile: tuple[int, int]
     span: int
+    period: int
     folds: int = 1
 
     @property
@@ -104,7 +105,7 @@ class _OnIntegers:
         _, zero, factor, _ = _values(self.layout, self.tolerance)
         return factor, -zero * factor if self.layout.offsets == "none" else 1.0
 
-    def rows(self, x: Array) -> Arrays:
+    def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
         count = len(x)
         (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
         arrays = np.empty(*codes, like=x), np.empty(*steps, like=x), np.empty(*sums, like=x)

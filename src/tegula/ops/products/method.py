@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Platform, Precision
-from tegula.quant.layout import UNIT
+from tegula.ops import summation
+from tegula.quant.layout import UNIT, Layout
 
 Arrays = tuple[Any, ...]
 Config = dict[str, Any]
@@ -21,8 +22,8 @@ class Method(Protocol):
     @property
     def tile(self) -> tuple[int, int]: ...
 
-    def rows(self, x: Array) -> Arrays:
-        """What `multiply` reads of `x [M, K]`. Each array has M rows."""
+    def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
+        """What `multiply` reads of `x [M, K]`, as arrays of M rows. `owners` are their experts, if any."""
 
     def require(self, rows: Arrays, weight: Arrays) -> None: ...
 
@@ -52,7 +53,8 @@ class Family:
 
     name: str
     build: Callable[..., Method]
-    """Takes the weight's layout, if it has one, and a configuration."""
+    """Takes the weight's layout, if it has one, a tile, a span, a `summation.period`, and maybe folds."""
+    run_length: Callable[[int, Array], int] = summation.run_length
     configs: Callable[[Shape], list[Config]]
     efficiency: Callable[[Shape, Platform], float]
     precision: Precision
@@ -60,6 +62,12 @@ class Family:
     least_group: int | None = None
     """Set for methods that take only quantized weights."""
     regimes: Collection[str] = ("decode", "few_rows", "prompt")
+
+    def method(
+        self, x: Array, layout: Layout | None, tile: tuple[int, int], span: int, folds: int = 1
+    ) -> Method:
+        period = summation.period(span, x.shape[-1], self.run_length(span, x))
+        return self.build(layout, tile, span, period, *([folds] if folds > 1 else []))
 
     def refusal(self, role: str, weight: Any) -> tuple[str, str] | None:
         if self.least_group is None:
