@@ -21,5 +21,9 @@ class CheckpointError(TegulaError, ValueError):
     """A model or weight file is missing, damaged or unsupported."""
 
 
+class CaptureError(TegulaError):
+    """Work that cannot be replayed was met while recording, or a graph was used at the wrong time."""
+
+
 class TegulaWarning(UserWarning):
     """The category of every warning that Tegula gives."""

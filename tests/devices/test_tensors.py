@@ -63,7 +63,7 @@ def test_a_launch_takes_torch_s_streams(place):
             assert ct.launch(stream, None, kernel, (ct.partition(x, 4), x)) is None
     tegula.synchronize()
     assert x.tolist() == [len(streams)] * 8
-    assert {step.queue.name for step in graph._steps} == {"triton"}
+    assert {part.device for part in graph._parts} == {"triton"}
 
 
 def test_a_launch_is_made_inside_a_gpu_s_stream(monkeypatch):

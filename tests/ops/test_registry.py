@@ -11,7 +11,7 @@ from tegula import dispatch
 from tegula.compiler import dtypes
 from tegula.dispatch import Band, InvalidCall, Sampler, running, selection
 from tegula.dispatch.calls import describe, kind_of
-from tegula.runtime import routine
+from tegula.dispatch.plans import CALLS_BEFORE_RECORDING
 from tegula.runtime.arrays import Spec
 
 OPS = sorted(dispatch.ops())
@@ -183,6 +183,6 @@ def test_a_recurring_call_follows_its_arguments(op):
         return [each.tobytes() for each in found if each is not None]
 
     first = results(0), results(1)
-    for _ in range(routine.CALLS_BEFORE_RECORDING):
+    for _ in range(CALLS_BEFORE_RECORDING):
         results(2)
     assert (results(0), results(1)) == first and first[0] != first[1]

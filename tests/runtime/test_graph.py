@@ -8,8 +8,9 @@ from runtime.samples import adder, check, pick
 
 import tegula
 import tegula.tile as ct
+from tegula.errors import CaptureError
 from tegula.runtime import native
-from tegula.runtime.graph import CaptureError
+from tegula.runtime.arrays import as_numpy
 
 add_one = adder(1)
 
@@ -34,11 +35,11 @@ def test_a_capture_runs_its_work_and_a_replay_reads_new_contents(backend, python
 
 
 def test_a_replay_is_one_native_call(monkeypatch, four_threads):
-    x, calls, replay = np.zeros(1 << 18, np.int32), [], native.runtime().replay
+    x, calls, run = np.zeros(1 << 18, np.int32), [], native.runtime().run_program
+    monkeypatch.setattr(native.runtime(), "run_program", lambda *values: calls.append(1) or run(*values))
     with tegula.capture() as graph:
         for _ in range(50):
             increment(x, x)
-    monkeypatch.setattr(native.runtime(), "replay", lambda jobs: calls.append(1) or replay(jobs))
     graph.replay()
     assert (x == 100).all() and calls == [1]
 
@@ -119,3 +120,63 @@ def test_what_cannot_be_replayed_is_refused_and_spoils_the_graph(misuse, python_
         python_launches.clear()
         check(add_one)
     assert not python_launches
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_torchs_work_between_kernels_is_replayed(torch, inference):
+    def block(x, norm):
+        y = norm(torch.nn.functional.gelu(norm(x.t().contiguous())))
+        return (torch.zeros(8, 4).add_(y) * 2)[1:]
+
+    with torch.inference_mode(inference):
+        x = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+        with tegula.capture() as graph:
+            y = block(x, tegula.ops.layer_norm)
+        x.mul_(x)
+    graph.replay()
+    torch.testing.assert_close(y, block(x, lambda x: torch.nn.functional.layer_norm(x, (4,))))
+
+
+def test_a_number_that_python_took_from_a_tensor_must_stay_the_same(torch):
+    x = torch.ones(4)
+    with tegula.capture() as graph:
+        tegula.ops.rms_norm(x, eps=x.sum().item())
+    graph.replay()
+    x += 1
+    with pytest.raises(CaptureError, match="another shape or number"):
+        graph.replay()
+
+
+def test_a_replay_within_a_capture_repeats_torchs_work_once(torch):
+    x = torch.zeros(1)
+    with tegula.capture() as inner:
+        x += 1
+    with tegula.capture() as outer:
+        inner.replay()
+    outer.replay()
+    assert x.item() == 3
+
+
+@pytest.mark.parametrize("use", ["op", "launch", "earlier view"])
+@pytest.mark.parametrize(
+    "move",
+    [lambda o: o.share_memory_(), lambda o: o.resize_(1 << 20), lambda o: o.untyped_storage().resize_(0)],
+    ids=["share_memory_", "resize_", "storage freed"],
+)
+def test_a_replay_refuses_a_tensor_that_has_moved(torch, use, move):
+    x, out = torch.ones(64), torch.empty(64)
+    view = as_numpy(out, "out")
+    with tegula.capture() as graph:
+        tegula.ops.softmax(x, out=out) if use == "op" else increment(out if use == "launch" else view, x)
+    version = out._version
+    graph.replay()
+    assert out._version > version
+    move(out)
+    with pytest.raises(CaptureError, match="resized or moved"):
+        graph.replay()
+
+
+def test_a_tensor_that_moves_during_the_capture_spoils_it(torch):
+    out = torch.empty(64)
+    with pytest.raises(CaptureError, match="resized or moved"), tegula.capture():
+        tegula.ops.softmax(torch.ones(64), out=out).resize_(1 << 20)

@@ -13,9 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 import tegula
 from tegula import dispatch
-from tegula.dispatch.plans import Plan
+from tegula.dispatch.plans import CALLS_BEFORE_RECORDING, Plan
 from tegula.errors import ArgumentTypeError
-from tegula.runtime.routine import CALLS_BEFORE_RECORDING
 from tegula.torch import accelerate, dequantize, gains, report, restore
 
 pytestmark = pytest.mark.usefixtures("everywhere")

@@ -13,7 +13,7 @@ import numpy as np
 from tegula.compiler import dtypes
 from tegula.dispatch import costs, placement, policies, registry, running, samples, selection, tuning
 from tegula.dispatch.calls import Call, Problem, require_known
-from tegula.dispatch.op import Op
+from tegula.dispatch.op import Op, circumstances, flat, is_foreign, keep_form, key_by_specs, keyed_objects
 from tegula.dispatch.plans import log
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
@@ -190,12 +190,18 @@ def select(
 ) -> Selected:
     """The kernel that would run this call, tuned first if the policy says so. Tensors may be specs."""
     definition = registry.definition_of(op)
-    bound = selection.bind(definition, arguments, named)
-    chosen = selection.resolved(definition, bound, kernel=kernel, regime=regime, platform=platform)
-    if regime is None and platform is None:
-        chosen = tuning.settled(definition, chosen, bound, kernel)
-    log.info("%s selects %s: %s", chosen.receipt.call, chosen.receipt.selected, chosen.receipt.reason)
-    return Selected(definition, chosen.admitted[0], chosen.receipt)
+    parts = (arguments, regime, platform, kernel, circumstances(definition), *named, *named.values())
+    selected, _ = definition.forms.get(key := key_by_specs(parts, is_exact=True), (None, None))
+    if selected is None:
+        bound = selection.bind(definition, arguments, named)
+        chosen = selection.resolved(definition, bound, kernel=kernel, regime=regime, platform=platform)
+        if regime is None and platform is None:
+            chosen = tuning.settled(definition, chosen, bound, kernel)
+        selected = Selected(definition, chosen.admitted[0], chosen.receipt)
+        if key is not None and not any(map(is_foreign, flat(parts))):
+            keep_form(definition, key, (selected, keyed_objects(parts)))
+    log.info("%s selects %s: %s", selected.receipt.call, selected.name, selected.receipt.reason)
+    return selected
 
 
 def explain(

@@ -1,4 +1,4 @@
-"""An op as users call it. The first call with given shapes makes a plan; a repeat is one lookup."""
+"""An op as users call it. A repeat finds its plan in one lookup, and a new size in a guard's range."""
 
 from __future__ import annotations
 
@@ -7,25 +7,39 @@ import inspect
 import os
 import sys
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tegula.dispatch import overrides, policies, pytorch, registry, running
-from tegula.dispatch.calls import leaves
-from tegula.dispatch.plans import Plan
+from tegula.dispatch.calls import describe, mapped
+from tegula.dispatch.plans import Plan, is_traced
 from tegula.dispatch.registry import Definition, Kernel
-from tegula.runtime import threads
-from tegula.runtime.arrays import as_numpy, is_array, is_gpu_tensor, is_torch
+from tegula.runtime import recording, symbolic, threads
+from tegula.runtime.arrays import Spec, as_numpy, is_array, is_gpu_tensor, is_torch
 from tegula.runtime.device_arrays import DeviceArray, as_tensor, device_of, from_tensor, shadow_of
+from tegula.runtime.placeholders import Placeholder
+from tegula.runtime.program import Program
 from tegula.runtime.signature_key import call_key
 
 _MAX_PLANS = 4096
+_MOST_GUARDS = 64
 
 # `os.environ.get` costs as much as a launch; the table behind it gives the same object each time.
 _environment = os.environ._data.get  # type: ignore[attr-defined]
 _BACKEND = os.environ.encodekey("TEGULA_BACKEND")
 _current_scope = policies.scope.get
+
+
+@dataclass
+class _Form:
+    """Calls that differ only in their extents."""
+
+    kept: list[Any]
+    guarded: tuple[tuple[Program, Plan], ...] = ()
+    credit: int = 16
+    """A guard takes one, and each size that it serves gives one. So guards that serve none soon stop."""
 
 
 class Op:
@@ -35,7 +49,7 @@ class Op:
         functools.update_wrapper(self, definition.contract)
         self.definition, self.name = definition, definition.name
         self._plans = definition.plans
-        self._variable = os.environ.encodekey(overrides.PREFIX + definition.name.upper())
+        self._circumstances = functools.partial(circumstances, definition)
         shared = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
             for name in ("out", "kernel", "expect")
@@ -60,34 +74,49 @@ class Op:
         torch = sys.modules.get("torch")
         if torch and pytorch.must_record(torch, arguments, named, out):
             return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
-        # Beside the call, a plan depends on the policy, the overrides, the back end and the threads.
-        parts: tuple[Any, ...] = (
-            arguments,
-            out,
-            kernel,
-            expect,
-            _current_scope(),
-            _environment(self._variable),
-            _environment(_BACKEND),
-            threads._chosen,
-            torch and torch._C._get_deterministic_algorithms(),
-        )
+        parts = (arguments, out, kernel, expect, circumstances(self.definition))
         if named:
             parts += (*named, *named.values())
         plan = self._plans.get(key := call_key(parts))
         if plan is None:
-            values = (*arguments, *named.values(), *running.as_outputs(out))
-            if any(map(_is_foreign, (*values, *leaves(named).values()))):
+            if any(map(is_foreign, flat((arguments, out, *named.values())))):
                 return self._call_converted(arguments, named, out, kernel, expect)
-            if any(type(value) is DeviceArray for value in values):
-                # Native code cannot read a device's array, but it can read its shadow.
-                parts = (_shadows(parts), *(sys.intern(device_of(x)) for x in values if is_array(x)))
-                plan = self._plans.get(key := call_key(parts))
-            if plan is None:
-                plan = Plan(self.definition, arguments, named, out, kernel, expect)
-                if key is not None:
-                    self._remember(key, plan, parts)
+            plan = self._find_plan(key, parts, named)
         return plan.run(arguments, named, out)
+
+    def _find_plan(self, key: Any, parts: tuple[Any, ...], named: dict[str, Any]) -> Plan:
+        arguments, out, kernel, expect = parts[:4]
+        values = (out, arguments, *named.values())
+        if (trace := recording.current()) and is_traced(values):
+            # A model's layers repeat their calls.
+            trace.conditions.add(self._circumstances)
+            if (key := (self.definition, mapped(_traced_key, parts))) not in trace.memo:
+                trace.memo[key] = Plan(self.definition, arguments, named, out, kernel, expect), parts
+            traced: Plan = trace.memo[key][0]
+            return traced
+        given, form = flat(values), None
+        if DeviceArray in map(type, given):
+            # Native code cannot read a device's array, but it can read its shadow.
+            parts = (_shadows(parts), *(sys.intern(device_of(x)) for x in given if is_array(x)))
+            if plan := self._plans.get(key := call_key(parts)):
+                return plan
+        elif key is not None:
+            form_key = key_by_specs(parts, is_exact=False)
+            if (form := self.definition.forms.get(form_key)) is None:
+                keep_form(self.definition, form_key, _Form(keyed_objects(parts)))
+        for guard, general in form.guarded if form else ():
+            if (numbers := guard.evaluate(values)) is not None:
+                form.credit += 1
+                self._remember(key, plan := general.resized(numbers), parts)
+                return plan
+        plan = Plan(self.definition, arguments, named, out, kernel, expect)
+        if form and form.credit > 0 and plan.is_resizable:
+            form.credit -= 1
+            guard = plan.guard(arguments, named, out, kernel)
+            form.guarded = ((guard, plan), *form.guarded[: _MOST_GUARDS - 1])
+        if key is not None:
+            self._remember(key, plan, parts)
+        return plan
 
     def _call_converted(self, arguments: Any, named: Any, out: Any, kernel: Any, expect: Any) -> Any:
         """Views other libraries' arrays as NumPy's or a device's, and gives results of their kind."""
@@ -111,7 +140,7 @@ class Op:
                 return by_view[id(output)]
             if output is not None and is_gpu_tensor(model):
                 return as_tensor(output)
-            if output is None or not (_is_foreign(model) and hasattr(model, "__array_namespace__")):
+            if output is None or not (is_foreign(model) and hasattr(model, "__array_namespace__")):
                 return output
             namespace = model.__array_namespace__()  # type: ignore[union-attr]
             return (getattr(namespace, "from_dlpack", None) or namespace.asarray)(output)
@@ -121,12 +150,8 @@ class Op:
     def _remember(self, key: bytes, plan: Plan, parts: tuple[Any, ...]) -> None:
         """The key holds objects by address. It must go when one does, and must not keep a weight alive."""
         plans = self._plans
-        pending = list(parts)
-        while pending:
-            part = pending.pop()
-            if type(part) is tuple:
-                pending += part
-            elif hasattr(part, "spec"):
+        for part in flat(parts):
+            if hasattr(part, "spec"):
                 plan.kept.append(weakref.ref(part, lambda _: plans.pop(key, None)))
             elif not is_array(part):
                 plan.kept.append(part)
@@ -138,15 +163,75 @@ class Op:
             plans.pop(key, None)
 
 
+@functools.cache
+def _variable(op: str) -> Any:
+    return os.environ.encodekey(overrides.PREFIX + op.upper())
+
+
+def circumstances(definition: Definition) -> tuple[Any, ...]:
+    """What a plan depends on beside the call: the policy, the overrides, the back end and the threads."""
+    torch = sys.modules.get("torch")
+    return (
+        _current_scope(),
+        _environment(_variable(definition.name)),
+        _environment(_BACKEND),
+        threads._chosen,
+        torch and torch._C._get_deterministic_algorithms(),
+        definition.generation,
+    )
+
+
+def keep_form(definition: Definition, key: Any, entry: Any) -> None:
+    if len(definition.forms) >= _MAX_PLANS:
+        definition.forms.clear()
+    definition.forms[key] = entry
+
+
+def keyed_objects(parts: tuple[Any, ...]) -> list[Any]:
+    """What `key_by_specs` holds by address, which must live as long as the key."""
+    return [x for x in flat(parts) if not (is_array(x) or _is_described(x))]
+
+
 def op_named(name: str) -> Op:
     return Op(registry.definition_of(name))
 
 
-def _is_foreign(value: Any) -> bool:
+def flat(values: tuple[Any, ...]) -> list[Any]:
+    found = []
+    for value in values:
+        if type(value) is tuple:
+            found += flat(value)
+        else:
+            found.append(value)
+    return found
+
+
+def key_by_specs(parts: tuple[Any, ...], *, is_exact: bool) -> Any:
+    """A `call_key` in which a packed weight, or a description of a tensor, counts by what it describes."""
+    specs = [getattr(x, "spec", x) for x in flat(parts) if _is_described(x)]
+    if specs:
+        parts = mapped(lambda x: ... if _is_described(x) else x, parts)
+    return (key := call_key(parts, is_exact)) and (key, is_exact, *specs)
+
+
+def _is_described(value: Any) -> bool:
+    return type(value) is Spec or hasattr(value, "flaw") or hasattr(value, "spec")
+
+
+def _traced_key(value: Any) -> Any:
+    if type(value) is Placeholder:
+        geometry = (getattr(x, "size", x) for x in (*value.shape, *value.strides))
+        return value.dtype, value.device, value.writeable, *geometry
+    if is_array(value) or hasattr(value, "spec"):
+        return type(value), describe("an argument", value)
+    return repr(symbolic.pinned(value)) if isinstance(value, int | float | str) else id(value)
+
+
+def is_foreign(value: Any) -> bool:
     if is_torch(value):
         return is_gpu_tensor(value)
     return isinstance(value, list | np.generic) or (
-        is_array(value) and not isinstance(value, np.ndarray | DeviceArray)
+        is_array(value) and not isinstance(value, np.ndarray | DeviceArray | Placeholder)
     )
 
 
@@ -161,4 +246,4 @@ def _native(value: Any) -> Any:
         return value.item()
     if is_gpu_tensor(value):
         return from_tensor(value, "an argument")
-    return as_numpy(value, "an argument") if _is_foreign(value) else value
+    return as_numpy(value, "an argument") if is_foreign(value) else value

@@ -13,7 +13,7 @@ import numpy as np
 from tegula.dispatch.calls import Call, Code, InvalidCall, is_tensor, mapped
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.registry import Band, Definition, Kernel
-from tegula.runtime import device_arrays, devices, graph
+from tegula.runtime import device_arrays, devices, recording
 from tegula.runtime.arrays import Spec
 from tegula.runtime.device_arrays import DeviceArray, device_of, span_of
 from tegula.runtime.devices import HOST
@@ -133,7 +133,7 @@ def _rows_of(part: slice, array: Any) -> Any:
 
 def _gather(array: Any) -> Any:
     dense = np.empty(array.shape, array.dtype)
-    graph.perform(graph.PythonStep(lambda: np.copyto(dense, array)))
+    recording.perform(lambda: np.copyto(dense, array))
     return dense
 
 

@@ -1,23 +1,24 @@
-"""All that can be settled once for calls of one form: the kernel, the outputs, and most checks."""
+"""All that can be settled once for calls of one form: the kernel, the outputs, most checks, and programs."""
 
 from __future__ import annotations
 
-import functools
+import copy
 import logging
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tegula.dispatch import placement, profiling, running, selection, tuning
+from tegula.dispatch import guards, placement, profiling, running, selection, tuning
 from tegula.dispatch.calls import (
     Code,
     InvalidCall,
     InvalidDType,
+    describe,
     is_tensor,
     kind_of,
     leaves,
@@ -26,17 +27,21 @@ from tegula.dispatch.calls import (
 )
 from tegula.dispatch.registry import Band, Definition
 from tegula.dispatch.selection import Selection
-from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
-from tegula.runtime import devices, graph, safety
-from tegula.runtime.arrays import is_array, is_torch, tensor_allocator, view_of_tensor
+from tegula.errors import ArgumentError, ArgumentTypeError, CaptureError, TegulaWarning
+from tegula.runtime import devices, placeholders, recording, safety, torch_internals
+from tegula.runtime.arrays import Spec, is_array, is_torch, tensor_allocator, view_of_tensor
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
-from tegula.runtime.routine import Routine
+from tegula.runtime.placeholders import Placeholder
+from tegula.runtime.program import Program
+from tegula.runtime.tracing import Replayer, Tracer
 
 log = logging.getLogger("tegula.dispatch")
 
-# Warnings are given two frames below `Op.__call__`, and point at its caller.
-_CALLER = 4
-_ARRAYS: Any = (np.ndarray, DeviceArray)
+# Recording costs as much as some dozens of calls save, so a form must first show that it recurs.
+CALLS_BEFORE_RECORDING = 8
+# Warnings are given three frames below `Op.__call__`, and point at its caller.
+_CALLER = 5
+_ARRAYS: Any = (np.ndarray, DeviceArray, Placeholder)
 
 
 def _viewed(value: Any) -> Any:
@@ -60,26 +65,23 @@ class Plan:
             raise ArgumentTypeError(
                 f"{definition.name}: `{specs[0]}` only describes a tensor; use dispatch.explain or warmup"
             )
-        chosen = selection.resolved(definition, bound, kernel=kernel)
+        self._is_traced = is_traced((*bound.values(), out))
+        resolved = guards.resolved if self._is_traced else selection.resolved
+        chosen = resolved(definition, bound, kernel=kernel)
         self._call = call = chosen.valid_call
         self._roles = [*list(bound)[: len(arguments)], *named]
         self._mutated = [self._roles.index(name) for name in definition.mutates]
         self._check_targets(bound, out)
-        chosen = tuning.settled(definition, chosen, bound, kernel)
+        chosen = chosen if self._is_traced else tuning.settled(definition, chosen, bound, kernel)
         self.generation, self._policy = chosen.generation, chosen.receipt.policy
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
-        gives_torch = is_torch(next(filter(is_array, bound.values()), None))
-        allocators = [
-            tensor_allocator(spec) if gives_torch and spec else running.allocator(spec, call.device)
-            for spec in running.written(definition, call)
-        ]
-        self._allocate: Any = (
-            allocators[0] if len(allocators) == 1 else lambda: tuple([f() for f in allocators])
-        )
+        self._gives_torch = is_torch(next(filter(is_array, bound.values()), None))
+        self._outputs, self._keywords = running.written(definition, call), tuple(named)
+        self._allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
         self._is_empty = running.is_empty(definition, call)
         self._kernel = chosen.admitted[0]
         self._function = running.runner(definition, self._kernel, chosen.config, self._roles)
-        self._check_values = definition.check_values
+        self._check_values, self._described = definition.check_values, call.arguments
         if (platform := chosen.receipt.platform).device != devices.HOST:
             self._function = placement.fitted(
                 self._function, definition, self._kernel, call, platform, self._roles
@@ -87,15 +89,52 @@ class Plan:
             self._check_values = self._check_values and placement.checking_on_host(self._check_values)
         self._surprise = self._surprise_of(chosen, expect)
         self._is_plain = self._kernel.capturable and not (self._surprise or self._is_empty)
-        # A plugin's Python may do more than launch, and in-place ops always overlap their arguments.
+        # The key of a plan holds all that is not an array.
+        self._replayer = Replayer(
+            self._call_kernel, None, patience=CALLS_BEFORE_RECORDING, checks_constants=False
+        )
+        self.is_resizable = platform.device == devices.HOST and not self._surprise
+        self.is_resizable &= self._kernel.band is not Band.REFERENCE
         is_built_in = getattr(self._kernel.function, "__module__", "").startswith("tegula.ops.")
-        is_repeatable = self._is_plain and is_built_in and platform.device == devices.HOST
-        is_repeatable &= call.tensors.keys() <= bound.keys()
-        self._routine = Routine() if is_repeatable and not self._mutated else None
         # All that built-in ops check is indices and counts.
         if is_built_in and not any(kind_of(x).startswith(("int", "uint")) for x in call.tensors.values()):
             self._check_values = None
-        self._announce(chosen)
+        if not self._is_traced:
+            self._announce(chosen)
+
+    def _allocator(self, specs: Sequence[Spec | None]) -> Callable[[], Any]:
+        def one(spec: Spec | None) -> Callable[[], Any]:
+            if spec and self._is_traced:
+                return lambda: placeholders.empty(spec.shape, spec.dtype, self._call.device, spec.strides)
+            if spec and self._gives_torch:
+                return tensor_allocator(spec)
+            return running.allocator(spec, self._call.device)
+
+        allocators = list(map(one, specs))
+        return allocators[0] if len(allocators) == 1 else lambda: tuple([f() for f in allocators])
+
+    def guard(self, arguments: Any, named: Any, out: Any, kernel: Any) -> Program:
+        """A program without launches. It admits the sizes that this plan serves, and gives their outputs'."""
+        tracer = Tracer((out, arguments, *named.values()), None, checks_constants=False)
+        with tracer.running():
+            out, arguments, *rest = tracer.values
+            general = Plan(
+                self._definition, arguments, dict(zip(named, rest, strict=True)), out, kernel, None
+            )
+        return tracer.program([n for spec in general._outputs if spec for n in (*spec.shape, *spec.strides)])
+
+    def resized(self, numbers: list[int]) -> Plan:
+        """The plan for other sizes, given the results of its guard. The two share their programs."""
+        plan, rest = copy.copy(self), iter(numbers)
+
+        def taken(count: int) -> list[int]:
+            return [next(rest) for _ in range(count)]
+
+        plan.kept, plan._described = [], {}
+        if self._allocate:
+            specs = [x and Spec(taken(x.ndim), x.dtype, taken(x.ndim)) for x in self._outputs]
+            plan._allocate = self._allocator(specs)
+        return plan
 
     def _surprise_of(self, chosen: Selection, expect: str | None) -> str | None:
         kernels = self._definition.kernels
@@ -169,59 +208,69 @@ class Plan:
 
     def run(self, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
         if self._check_values:
-            checked = _all_viewed(arguments, named) if self._has_torch else (arguments, named)
-            self._check_values(*checked[0], **checked[1])
-        if self._mutated:
-            values = (*arguments, *named.values())
-            out = running.as_result(tuple([values[place] for place in self._mutated]))
-        target = self._allocate() if out is None else out
-        outputs = running.as_outputs(target)
-        if self._has_torch and out is not None:
-            # Autograd must learn that a tensor which it has saved is being overwritten.
-            sys.modules["torch"].autograd.graph.increment_version([x for x in outputs if is_torch(x)])
-        routine = None if profiling.active else self._routine
-        if routine is None or not routine.run((*arguments, *named.values(), *outputs)):
-            self._call_kernel(arguments, named, outputs, out is not None, routine)
-        return self._returned(out) if self._mutated else target
-
-    def _call_kernel(
-        self, arguments: Any, named: Any, outputs: tuple[Any, ...], are_given: bool, routine: Routine | None
-    ) -> None:
-        if self._has_torch:
-            arguments, named = _all_viewed(arguments, named)
-            outputs = tuple([_viewed(x) for x in outputs])
-        if are_given:
-            self._check_overlap(outputs, (*arguments, *named.values()))
-        target = running.as_result(outputs)
-        if not self._is_plain or profiling.active:
-            self._run_with_care(arguments, named, target)
-        elif routine is not None and routine.is_due():
-            values = (*arguments, *named.values(), *outputs)
-            packed = [field for x in values for field in getattr(x, "fields", ()) if field is not None]
-            call = functools.partial(self._function, *arguments, out=target, **named)
-            routine.record(call, values, len(outputs), packed)
+            self._check(*(_all_viewed(arguments, named) if self._has_torch else (arguments, named)))
+        if self._allocate:
+            target = self._allocate()
         else:
-            self._function(*arguments, out=target, **named)
+            given = (*arguments, *named.values())
+            target = running.as_result(tuple([given[n] for n in self._mutated])) if self._mutated else out
+            if self._has_torch:
+                # Autograd must learn that a tensor which it has saved is being overwritten.
+                torch_internals.increment_versions([x for x in running.as_outputs(target) if is_torch(x)])
+        values = (target, arguments, *named.values())
+        if profiling.active or not self._is_plain:
+            self._run_with_care(values)
+        elif not (self._replayer.replay(values) or self._replayer.record(values)):
+            self._call_kernel(*values)
+        return self._returned(target) if self._mutated else target
+
+    def _check(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        assert self._check_values
+        try:
+            self._check_values(*arguments, **named)
+        except (AttributeError, TypeError) as error:
+            if not self._is_traced:
+                raise
+            raise CaptureError(
+                f"{self._call.op} checks its values in Python, which no program can"
+            ) from error
+
+    def _call_kernel(self, *values: Any) -> None:
+        target, arguments, *rest = _viewed(values) if self._has_torch else values
+        if not self._allocate:
+            self._check_overlap(running.as_outputs(target), (*arguments, *rest))
+        if not self._is_empty:
+            self._function(*arguments, out=target, **dict(zip(self._keywords, rest, strict=True)))
 
     def _returned(self, mutated: Any) -> Any:
         by_role = dict(zip(self._definition.mutates, running.as_outputs(mutated), strict=True))
         return running.as_result(tuple([by_role[name] for name in self._call.results]))
 
-    def _run_with_care(self, arguments: tuple[Any, ...], named: dict[str, Any], target: Any) -> None:
+    def _run_with_care(self, values: tuple[Any, ...]) -> None:
         call, kernel = self._call, self._kernel
         if self._surprise:
-            warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER + 1)
-        if self._is_empty:
-            return
-        if not kernel.capturable:
-            graph.refuse_while_capturing(f"the kernel {kernel.name} of {call.op}")
+            warnings.warn(self._surprise, TegulaWarning, stacklevel=_CALLER - 1)
+        if not (kernel.capturable or self._is_empty):
+            recording.refuse_while_capturing(f"the kernel {kernel.name} of {call.op}")
         start = time.perf_counter()
-        self._function(*arguments, out=target, **named)
-        if profiling.active:
+        self._call_kernel(*values)
+        if profiling.active and not (self._is_empty or self._is_traced):
             devices.synchronize()
             times = start, time.perf_counter() - start
+            if not self._described:
+                bound = selection.bind(
+                    self._definition, values[1], dict(zip(self._keywords, values[2:], strict=True))
+                )
+                self._described = {name: describe(name, value) for name, value in bound.items()}
             record = profiling.Record(
-                call.op, kernel.name, call.arguments, self._policy, *times, threading.get_ident()
+                call.op, kernel.name, self._described, self._policy, *times, threading.get_ident()
             )
             for records in profiling.active:
                 records.append(record)
+
+
+def is_traced(value: Any) -> bool:
+    """Whether a value holds a placeholder."""
+    if isinstance(value, tuple):
+        return any(map(is_traced, value))
+    return type(value) is Placeholder or (hasattr(value, "with_arrays") and is_traced(value.fields))

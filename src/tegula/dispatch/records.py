@@ -34,6 +34,13 @@ _FIELDS: dict[str, Any] = {
 _in_memory: dict[Path, dict[str, Any]] = {}
 
 
+def buckets(call: Call) -> dict[str, int]:
+    return {
+        symbol: 1 << (n - 1 if isinstance(n, int) else int(n - 1)).bit_length() if n else 0
+        for symbol, n in call.sizes.items()
+    }
+
+
 def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, Any]:
     tensors = call.tensors.items()
     return {
@@ -41,7 +48,7 @@ def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, 
         "backend": devices.backend(),
         "op": call.op,
         "regime": call.regime,
-        "sizes": {symbol: 1 << int(n - 1).bit_length() if n else 0 for symbol, n in call.sizes.items()},
+        "sizes": buckets(call),
         "tensors": {role: kind_of(tensor) for role, tensor in tensors},
         "strided": [role for role, x in tensors if isinstance(x, Spec) and x.strides[-1:] not in ((), (1,))],
         "features": sorted(call.features),
@@ -135,6 +142,10 @@ def keep(
 def _paths() -> list[Path]:
     folder = disk.root() / "tuning"
     return sorted({*folder.glob("record-*.json"), *(path for path in _in_memory if path.parent == folder)})
+
+
+def exist() -> bool:
+    return bool(_in_memory) or any((disk.root() / "tuning").glob("record-*.json"))
 
 
 def export_tuning(path: str | os.PathLike[str]) -> int:

@@ -141,7 +141,9 @@ class Definition:
     """The arguments whose first axis counts independent rows, as that of each output does."""
     kernels: dict[str, Kernel] = field(default_factory=dict)
     oracle: Oracle | None = None
-    plans: dict[bytes | None, Any] = field(default_factory=dict)
+    plans: dict[Any, Any] = field(default_factory=dict)
+    forms: dict[Any, Any] = field(default_factory=dict)
+    """For calls that differ only in their extents, the plans that serve a range of those."""
     generation: object = field(default_factory=object)
     """Replaced by each invalidation, so that a plan that was being made meanwhile is known to be stale."""
     warned_fallbacks: set[tuple[str | None, ...]] = field(default_factory=set)
@@ -164,6 +166,7 @@ class Definition:
     def invalidate(self) -> None:
         self.generation = object()
         self.plans.clear()
+        self.forms.clear()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

@@ -15,7 +15,7 @@ from tegula.dispatch.calls import Call, mapped
 from tegula.dispatch.platforms import this_platform
 from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
-from tegula.runtime import device_arrays, devices, timing
+from tegula.runtime import device_arrays, devices, recording, timing
 from tegula.runtime.arrays import Spec, address_of
 
 _ALIGNMENT = 64
@@ -61,8 +61,7 @@ def runner(
                 continue
             if np.shape(result) != target.shape:
                 raise TegulaError(f"{label} gave the shape {np.shape(result)}, not {target.shape}")
-            with np.errstate(all="ignore"):
-                target[...] = result
+            recording.perform(functools.partial(_assign, target, result))
 
     return run
 
@@ -70,6 +69,11 @@ def runner(
 def _without_defaults(function: Any, defaults: Mapping[str, Any], *arguments: Any, **named: Any) -> Any:
     """A kernel need not name an option that it does not support, as long as the call does not use it."""
     return function(*arguments, **{k: x for k, x in named.items() if k not in defaults or x != defaults[k]})
+
+
+def _assign(target: Any, result: Any) -> None:
+    with np.errstate(all="ignore"):
+        target[...] = result
 
 
 def as_outputs(result: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import sys
@@ -55,6 +56,7 @@ class Selection:
     """Whether an override, an objective or an oracle made the choice."""
     is_tuned: bool = False
     invalid: InvalidCall | None = None
+    contest: Contest | None = None
     generation: object = None
     """The definition's, from before anything was looked at."""
 
@@ -139,8 +141,8 @@ def choose(
         asked = policy
         if override is not None and override.choice in OBJECTIVES:
             asked, override = dataclasses.replace(policy, objective=override.choice), None
-        chosen = _Contest(definition, call, asked, platform, override, explains).selection()
-        return dataclasses.replace(chosen, generation=generation)
+        held = Contest(definition, call, asked, platform, override, explains)
+        return dataclasses.replace(held.selection(), contest=held, generation=generation)
 
     if not isinstance(kernel, Kernel):
         return contest(overrides.applicable(call, kernel))
@@ -198,7 +200,7 @@ def _refusing(
     )
 
 
-class _Contest:
+class Contest:
     def __init__(
         self,
         definition: Definition,
@@ -226,6 +228,14 @@ class _Contest:
         self.platform = dataclasses.replace(platform, roofline=roofline)
         self.scores = {kernel: self._score(kernel) for kernel in able}
         self.ranked = sorted(able, key=self._rank)
+
+    def winner_for(self, call: Call) -> Kernel:
+        """The first of the same kernels, were the sizes those of `call`."""
+        other = copy.copy(self)
+        other.call = call
+        other.costs = {kernel: other._cost(kernel, self.platform) for kernel in self.ranked}
+        other.scores = {kernel: other._score(kernel) for kernel in self.ranked}
+        return min(self.ranked, key=other._rank)
 
     def _cost(self, kernel: Kernel, platform: Platform) -> Cost | None:
         try:

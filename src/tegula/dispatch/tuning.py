@@ -16,7 +16,7 @@ from tegula.dispatch import accuracy, placement, records, running, samples, sele
 from tegula.dispatch.calls import NoKernelError
 from tegula.dispatch.registry import REFERENCE, Config, Definition, Kernel
 from tegula.dispatch.selection import Selection
-from tegula.runtime import compilation, devices, graph, timing
+from tegula.runtime import compilation, devices, recording, timing
 
 log = logging.getLogger("tegula.dispatch")
 
@@ -90,7 +90,7 @@ def tune(definition: Definition, chosen: Selection, arguments: Mapping[str, Any]
     """Measures now, and keeps the winner. Tensors may be of any kind, or only described."""
     call = chosen.valid_call
     compilation.refuse_if_forbidden(f"{call} is not tuned")
-    graph.refuse_while_capturing(f"tuning {call}")
+    recording.refuse_while_capturing(f"tuning {call}")
     arrays = samples.materialize(arguments)
     if definition.check_values:
         definition.check_values(**arrays)

@@ -9,6 +9,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch, ops
 from tegula.compiler.semantics import Array
+from tegula.errors import CaptureError
 from tegula.llm.config import Config
 from tegula.llm.weights import Layer, Projection, Weights
 from tegula.runtime import graph
@@ -89,7 +90,7 @@ class Decoder:
                 with graph.capture() as recording:
                     logits = self._forward(self._token, False)[0]
                 self._step = recording, logits
-            except graph.CaptureError:
+            except CaptureError:
                 # A plugin's kernel or a tuning run cannot be replayed.
                 logits = self._forward(self._token, False)[0]
         self.length += 1

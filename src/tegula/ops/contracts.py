@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall
 from tegula.dispatch.calls import is_tensor, kind_of, show, suggestion
 from tegula.errors import TegulaError
+from tegula.ops import views
+from tegula.runtime import recording
 from tegula.runtime.arrays import Spec
 from tegula.runtime.sizes import Extent, Size
 
@@ -98,7 +101,29 @@ def choice(name: str, value: Any, choices: Collection[str | None]) -> None:
         )
 
 
-def values_within(op: str, name: str, values: Array, low: int, high: int) -> None:
+@ct.kernel
+def _within(values: ct.Array, low: ct.Tile, high: ct.Tile, ignored: ct.Tile) -> None:
+    for index in range(values.shape[0]):
+        value = ct.load(values, index, ()).astype(ct.int64)
+        ct.assert_(
+            ((low <= value) & (value <= high)) | (value == ignored), "an id or a length is out of range"
+        )
+
+
+def values_within(op: str, name: str, values: Array, low: int, high: int, ignored: int | None = None) -> None:
+    """While a program is recorded, the check becomes one of its launches."""
+    if (trace := recording.current()) and trace.is_trace:
+        with recording.labelled(f"check of {op}", lambda: OutOfRangeError(f"{op}: `{name}` is out of range")):
+            is_wide = values.dtype == np.uint64 and low < 0  # Its largest values would pass as negative.
+            least = 0 if is_wide else low
+            ct.launch(
+                None,
+                (1,),
+                _within,
+                (views.with_rank(values, 1), least, high, least if ignored is None else ignored),
+            )
+        return
+    values = values if ignored is None else values[values != ignored]
     if values.size and not low <= values.min() <= values.max() <= high:
         bad = values[(values < low) | (values > high)].flat[0]
         raise OutOfRangeError(f"{op}: `{name}` must lie from {low} to {high}, but holds {bad}")

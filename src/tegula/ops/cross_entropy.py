@@ -45,7 +45,7 @@ def _backward_reference(
 
 
 def _check_target(op: str, logits: Array, target: Array, *, ignore_index: int = -100, **_: Any) -> None:
-    contracts.values_within(op, "target", target[target != ignore_index], 0, logits.shape[-1] - 1)
+    contracts.values_within(op, "target", target, 0, logits.shape[-1] - 1, ignore_index)
 
 
 def _cost(call: Call) -> Cost:

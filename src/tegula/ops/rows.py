@@ -23,7 +23,9 @@ def sizes(x: Spec) -> dict[str, int]:
 def launch(kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any) -> None:
     """Runs `kernel(*outs, *arguments, step)` with `outs` as matrices: a block a row, or `blocks` of them."""
     matrices, finishes = zip(*map(views.output_with_rank, outs), strict=True)
-    ct.launch(None, (blocks or len(matrices[0]),), kernel, (*matrices, *arguments, gpu.row_step(matrices[0])))
+    ct.launch(
+        None, (blocks or matrices[0].shape[0],), kernel, (*matrices, *arguments, gpu.row_step(matrices[0]))
+    )
     for finish in finishes:
         finish()
 

@@ -9,6 +9,7 @@ import mmap
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ from tegula.runtime.sizes import Extent, Size, variable
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _WORTH_HUGE_PAGES = 4 << 20
+
+viewed_tensors: ContextVar[list[tuple[Any, int]] | None] = ContextVar("viewed_tensors", default=None)
+"""A recording collects them here with their addresses, since a view is void once its storage moves."""
 
 
 @dataclass(frozen=True, init=False)
@@ -140,6 +144,7 @@ def as_numpy(candidate: Any, name: str) -> Array:
         if candidate.is_neg():
             raise ArgumentError(f"`{name}` is a lazily negated view; call resolve_neg() on it")
         array = _from_dlpack(candidate.detach(), name)
+        note_viewed(candidate)
     elif is_array(candidate):
         array = _from_dlpack(candidate, name)
     else:
@@ -151,6 +156,11 @@ def as_numpy(candidate: Any, name: str) -> Array:
     if any(stride % array.itemsize for stride in array.strides):
         raise ArgumentError(f"`{name}` has the strides {array.strides}, which are not whole elements")
     return array
+
+
+def note_viewed(tensor: Any) -> None:
+    if (seen := viewed_tensors.get()) is not None:
+        seen.append((tensor, tensor.data_ptr()))
 
 
 class _Exported:
@@ -169,6 +179,7 @@ def view_of_tensor(tensor: Any) -> Array:
     `Tensor.numpy()` would forbid the storage ever to be resized. This view is void once the storage moves.
     """
     torch, exported = sys.modules["torch"], _Exported()
+    note_viewed(tensor)
     if tensor.dtype is torch.bfloat16:
         exported.tensor = tensor.view(torch.uint16)
         return np.from_dlpack(exported).view(_BFLOAT16)
@@ -247,6 +258,15 @@ _DLPACK_READ_ONLY, _DLPACK_IS_COPIED = 1, 2
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
+
+@functools.cache
+def dlpack_code(dtype: np.dtype[Any]) -> int:
+    """A `DLDataType` as one integer: its kind, its bits and one lane."""
+    bits = 8 * dtype.itemsize
+    kind = next(code for code, name in _DLPACK_KINDS.items() if name.format(bits) == dtype.name)
+    return kind | bits << 8 | 1 << 16
+
+
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -312,4 +332,6 @@ def _from_dlpack(producer: Any, name: str) -> Array:
         else None,
     }
     # An unconsumed capsule releases its tensor when it is collected.
-    return np.asarray(SimpleNamespace(__array_interface__=interface, capsule=capsule)).view(dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, capsule=capsule, owner=producer)).view(
+        dtype
+    )

@@ -28,8 +28,10 @@ from tegula.runtime.arrays import (
     element_strides,
     is_gpu_tensor,
     is_torch,
+    note_viewed,
 )
 from tegula.runtime.devices import HOST, Queue
+from tegula.runtime.placeholders import Placeholder
 
 _LARGEST_WRITABLE_SHADOW = 1 << 30
 
@@ -273,6 +275,7 @@ def from_tensor(tensor: Any, name: str) -> DeviceArray:
         raise ArgumentTypeError(f"`{name}` has the dtype {tensor.dtype}, which kernels cannot read") from None
     if not tensor.numel():
         return allocate(queue, Spec(tuple(tensor.shape), dtype))
+    note_viewed(tensor)
     memory = tensor.untyped_storage()
     # Views of one allocation must share a shadow, or their overlaps would go unseen.
     storage = _tensor_storages.get(key := (memory.data_ptr(), memory.nbytes()))
@@ -297,7 +300,7 @@ def as_tensor(array: DeviceArray) -> Any:
 
 def viewed(array: Any, name: str) -> Any:
     """Any array as a NumPy array or a `DeviceArray`, without a copy."""
-    if type(array) is DeviceArray:
+    if type(array) in (DeviceArray, Placeholder):
         return array
     return from_tensor(array, name) if is_gpu_tensor(array) else as_numpy(array, name)
 

@@ -21,6 +21,8 @@ BACKENDS = (HOST, "interpreter", *GPUS)
 _MOST_HELD = 256
 
 _is_holding: ContextVar[bool] = ContextVar("is_holding", default=False)
+is_working: ContextVar[bool] = ContextVar("is_working", default=False)
+"""A back end may use torch's operators, which a capture must not take for the user's."""
 
 
 def backend() -> str:
@@ -53,19 +55,28 @@ class Queue:
         # torch reads its tensors without asking, and a launch belongs to the stream that is current.
         self._may_hold = name != "triton"
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        token = is_working.set(True)
+        try:
+            with self.lock:
+                yield
+        finally:
+            is_working.reset(token)
+
     def allocate(self, nbytes: int) -> Any:
         _refuse_if_inherited(self.name)
-        with self.lock:
+        with self.working():
             return self.device.allocate(nbytes)
 
     def write(self, storage: Any, start: int, data: Array) -> None:
-        with self.lock:
+        with self.working():
             self.flush()
             self._is_idle = False
             self.device.write(storage, start, data)
 
     def read(self, storage: Any, start: int, stop: int) -> Array:
-        with self.lock:
+        with self.working():
             self.flush()
             return self.device.read(storage, start, stop)
 

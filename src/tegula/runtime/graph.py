@@ -1,127 +1,73 @@
-"""Records launches, and replays them without going through Python for each."""
+"""Records work as it runs, and replays it without going through Python for each launch."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from tegula.errors import TegulaError
-from tegula.runtime import native, threads
-from tegula.runtime.devices import Queue
-from tegula.runtime.native import state
-from tegula.runtime.specialization import Specialization
-
-
-class CaptureError(TegulaError):
-    """Work that cannot be replayed was met while capturing, or a graph was used at the wrong time."""
-
-
-class NativeStep(NamedTuple):
-    job: bytes
-    specialization: Specialization
-    kept: Any
-    """Whatever owns the memory that the job points at."""
-
-
-class PythonStep(NamedTuple):
-    run: Callable[[], None]
-
-
-class DeviceStep(NamedTuple):
-    queue: Queue
-    launch: Any
-    reports: bool
-
-
-Step = NativeStep | PythonStep | DeviceStep
-
-_recording: ContextVar[list[Step] | None] = ContextVar("recording", default=None)
-
-
-def is_capturing() -> bool:
-    return _recording.get() is not None
-
-
-def refuse_while_capturing(what: str) -> None:
-    if is_capturing():
-        raise CaptureError(f"{what} cannot be captured, because a replay would not repeat it")
-
-
-def perform(step: Step) -> None:
-    if isinstance(step, PythonStep):
-        step.run()
-    elif isinstance(step, DeviceStep):
-        step.queue.run([step.launch], reports=step.reports)
-    else:
-        _run_natively(step.job, [step])
-    if (steps := _recording.get()) is not None:
-        steps.append(step)
-
-
-def _run_natively(jobs: bytes, steps: Sequence[NativeStep]) -> None:
-    threads.refresh()
-    if failure := native.runtime().replay(jobs):
-        number, report = failure
-        raise steps[number].specialization.failure(report)
+from tegula.errors import CaptureError
+from tegula.runtime import recording, torch_capture
+from tegula.runtime.program import Program
+from tegula.runtime.recording import Launch, Recording
 
 
 class Graph:
-    """Recorded launches. It keeps their code, arrays and temporaries alive."""
+    """What a capture recorded. It keeps its code, arrays and temporaries alive."""
 
     def __init__(self) -> None:
-        self._steps: list[Step] = []
-        self._batches: list[Callable[[], None]] | None = None
+        self._recording = Recording(is_trace=False)
+        self._parts: list[Program | Callable[[], None]] | None = None
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._recording.steps)
 
     def replay(self) -> None:
-        """Runs the launches again, on what the same arrays hold now."""
-        if self._batches is None:
+        """Runs the work again, on what the same arrays hold now."""
+        if self._parts is None:
             raise CaptureError("a graph can be replayed only after its capture has ended without an error")
-        for batch in self._batches:
-            batch()
-        if (steps := _recording.get()) is not None:
-            steps += self._steps
+        if self._tensors:
+            if self._tensors.have_moved():
+                raise CaptureError(
+                    "a tensor was resized or moved after its capture, as by resize_ or share_memory_; "
+                    "capture again"
+                )
+            self._tensors.note_writes()
+        if (outer := recording.current()) is None:
+            self._run(self._parts)
+            return
+        if outer.is_trace:
+            recording.refuse_while_capturing("a graph's replay within a program")
+        with recording.into(None):
+            self._run(self._parts)
+        outer.extend(self._recording)
+
+    def _run(self, parts: list[Program | Callable[[], None]]) -> None:
+        for part in parts:
+            part.run(()) if isinstance(part, Program) else part()
 
     def _seal(self) -> None:
-        self._batches = []
-        for place, run in itertools.groupby(self._steps, lambda step: getattr(step, "queue", type(step))):
-            steps: list[Any] = list(run)
-            if isinstance(place, Queue):
-                launches, reports = [step.launch for step in steps], any(step.reports for step in steps)
-                self._batches.append(functools.partial(place.run, launches, reports=reports))
-            else:
-                self._batches += [_batch(steps)] if place is NativeStep else [step.run for step in steps]
+        parts: list[Any] = []
+        for device, steps in itertools.groupby(self._recording.steps, _device_of):
+            run: list[Any] = list(steps)
+            parts += [Program(run)] if device else run
+        self._tensors, self._parts = torch_capture.watch(self._recording), parts
 
 
-def _batch(steps: list[NativeStep]) -> Callable[[], None]:
-    jobs = b"".join(step.job for step in steps)
-    return lambda: _run_natively(jobs, steps)
+def _device_of(step: recording.Step) -> str | None:
+    return step.binding.device if isinstance(step, Launch) else None
 
 
 @contextlib.contextmanager
 def capture() -> Iterator[Graph]:
-    """Records this thread's launches and ops while they run, and gives a graph that replays them."""
-    if is_capturing():
+    """Records this thread's launches, ops and torch operators while they run, and gives their graph."""
+    if recording.is_capturing():
         raise CaptureError("a capture is already under way in this thread")
-    graph = Graph()
-    token = _recording.set(graph._steps)
-    _divert_launches(+1)
-    try:
+    graph, has_torch = Graph(), sys.modules.get("torch") is not None
+    with recording.into(graph._recording), torch_capture.mode() if has_torch else contextlib.nullcontext():
         yield graph
-    finally:
-        _divert_launches(-1)
-        _recording.reset(token)
+    if graph._recording.tensors and not has_torch:
+        raise CaptureError("torch was imported during the capture, so its operators were not recorded")
     graph._seal()
-
-
-def _divert_launches(change: int) -> None:
-    """While any capture is open, the native launcher hands every call back to Python."""
-    shared = native.runtime().state
-    # No call lies within this statement, so no other thread can run during it.
-    shared[state.CAPTURES] += change

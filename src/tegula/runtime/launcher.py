@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 import struct
 import time
@@ -15,7 +16,18 @@ from tegula.backends import interpreter
 from tegula.compiler import ir
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.passes.checks import CheckReport
-from tegula.runtime import autograd, compilation, device_launches, devices, graph, native, routine, safety
+from tegula.runtime import (
+    autograd,
+    compilation,
+    device_launches,
+    devices,
+    native,
+    recording,
+    safety,
+    symbolic,
+    threads,
+    tracing,
+)
 from tegula.runtime.arrays import Partitioned, Spec, is_array, is_torch
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
@@ -54,7 +66,7 @@ class Launcher(abc.ABC):
         self._parameters, self._modes, self._constant_grid = parameters, modes, constant_grid
         self._native_modes = bytes([constant_grid, *(mode.is_exact for mode in modes)])
         self._probes: dict[bytes, tuple[Any, ...]] = {}
-        self._shortcuts: dict[Any, tuple[device_launches.Shortcut, int, list[Any]]] = {}
+        self._on_device = tracing.Replayer(functools.partial(self._launch, False), patience=2)
         self._table: dict[tuple[Signature, bool], Specialization] = {}
 
     @abc.abstractmethod
@@ -111,8 +123,7 @@ class Launcher(abc.ABC):
                 del self._table[key]
             if keys:
                 self._probes.clear()
-                self._shortcuts.clear()
-                routine.forget_all()
+                tracing.forget_all()
         return len(keys)
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:
@@ -157,19 +168,18 @@ class Launcher(abc.ABC):
             # Native code reads only tuples, with every default filled in.
             self.run(tuple(grid) if type(grid) is list else grid, tuple(self._positional(arguments, {})))
             return
-        if self._shortcuts:
-            form, arrays = device_launches.form_of(grid, arguments)
-            if found := self._shortcuts.get(form):
-                self._tell_torch(_tensors_in(arguments), found[1])
-                found[0].run(arrays)
-                return
+        if self._on_device.programs and (program := self._on_device.replay((grid, arguments))):
+            self._tell_torch(_tensors_in(arguments), program.written_among((grid, arguments)))
+        else:
+            self._launch(outcome, grid, arguments)
+
+    def _launch(self, key: Any, grid: Any, arguments: Sequence[Any]) -> None:
         binding = self._bind(arguments)
         if spec := next((bound for bound in binding.arrays if isinstance(bound.array, Spec)), None):
             raise LaunchError(f"`{spec.name}` is a Spec, which has no memory to run on; use kernel.compile")
         counts = safety.resolve_grid(grid, binding.arrays)
-        plain = self._specialization(
-            Signature(binding.arguments, counts if self._constant_grid else None), binding
-        )
+        fixed = tuple(map(symbolic.pinned, counts)) if self._constant_grid else None
+        plain = self._specialization(Signature(binding.arguments, fixed), binding)
         chosen = self._for_memory(plain, binding)
         if math.prod(counts) == 0:
             return
@@ -178,34 +188,30 @@ class Launcher(abc.ABC):
             for number, x in enumerate(binding.arrays)
             if x.slot in plain.written_slots or x.partition
         )
-        self._tell_torch(binding.tensors, written)
+        tensors = binding.tensors
+        self._tell_torch(
+            list(tensors.values()), [x for number, x in tensors.items() if written >> number & 1]
+        )
         if (device := devices.executor(binding.device)) != devices.HOST:
-            queue = devices.queue_of(device)
-            device_launches.launch(queue, chosen, counts, binding)
-            form = device_launches.form_of(grid, arguments)[0]
-            if form and binding.is_native and not debug.enabled("nan-padding"):
-                if len(self._shortcuts) >= _MAX_PROBES:
-                    self._shortcuts.clear()
-                shortcut = device_launches.shortcut(queue, chosen, counts, binding)
-                self._shortcuts[form] = shortcut, written, _constant_objects((grid, *arguments))
+            is_repeatable = (
+                binding.is_native and binding.device != devices.HOST and not recording.is_capturing()
+            )
+            if not (is_repeatable and self._on_device.record((grid, arguments))):
+                device_launches.launch(devices.queue_of(device), chosen, counts, binding)
             return
         if devices.backend() == "interpreter":
-            graph.perform(graph.PythonStep(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values)))
+            recording.perform(lambda: interpreter.run(chosen.kernel_ir, counts, binding.values))
             return
-        words = [*counts, *binding.words()]
-        job = chosen.entry(0) + struct.pack(f"{len(words) + 1}q", len(words), *words)
         _use_native_launcher()
         # A probe would outlast the debugging switch.
         can_probe = binding.is_native and not (chosen.memory_key.overlapping or debug.enabled("nan-padding"))
-        if outcome and can_probe:
-            self._remember(outcome, plain, chosen, written, arguments)
-        graph.perform(graph.NativeStep(job, chosen, binding))
+        if key and can_probe:
+            self._remember(key, plain, chosen, written, arguments)
+        recording.perform(functools.partial(_run_once, chosen, counts, binding), (chosen, counts, binding))
 
-    def _tell_torch(self, tensors: dict[int, Any], written: int) -> None:
-        """`written` has a bit for each array, by its number."""
+    def _tell_torch(self, tensors: list[Any], written: list[Any]) -> None:
         if tensors:
-            targets = [tensor for number, tensor in tensors.items() if written >> number & 1]
-            autograd.before_launch(self, list(tensors.values()), targets)
+            autograd.before_launch(self, tensors, written)
 
     def _remember(
         self,
@@ -226,15 +232,17 @@ class Launcher(abc.ABC):
             self._probes.pop(key, None)
 
 
-def _tensors_in(arguments: Sequence[Any]) -> dict[int, Any]:
-    """`Binding.tensors`, for arguments that only tuples nest."""
+def _run_once(specialization: Specialization, grid: Sequence[int], binding: Binding) -> None:
+    words = [*grid, *map(binding.word, binding.values)]
+    threads.refresh()
+    if failure := native.runtime().run_job(specialization.entry(0), struct.pack(f"{len(words)}q", *words)):
+        raise specialization.failure(failure[1])
 
-    def arrays_in(value: Any) -> list[Any]:
-        if isinstance(value, tuple):
-            return [array for item in value for array in arrays_in(item)]
-        return [value] if is_array(value) else []
 
-    return {number: array for number, array in enumerate(arrays_in(arguments)) if is_torch(array)}
+def _tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if is_torch(value) else []
 
 
 def _constant_objects(arguments: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from tegula.compiler.errors import LaunchError
 from tegula.compiler.semantics import Array
+from tegula.runtime import symbolic
 from tegula.runtime.arrays import address_of, element_strides
 from tegula.runtime.device_arrays import shadow_of
+from tegula.runtime.placeholders import Placeholder
 from tegula.runtime.signature import BoundArray, padded_grid
 
 MAX_AXIS_BLOCKS = 2**31 - 1
@@ -44,7 +45,7 @@ def resolve_grid(explicit: Any, arrays: Sequence[BoundArray]) -> tuple[int, ...]
                 raise LaunchError(
                     f"the grid has {count} blocks on axis {axis}, but `{name}` has only {bound} tiles there"
                 )
-    if max(grid) > MAX_AXIS_BLOCKS or math.prod(grid) > MAX_BLOCKS:
+    if any(count > MAX_AXIS_BLOCKS for count in grid) or math.prod(grid) > MAX_BLOCKS:
         raise LaunchError(
             f"a grid has at most {MAX_AXIS_BLOCKS} blocks on an axis and 2**48 in all, not {counts}"
         )
@@ -60,10 +61,10 @@ def _tile_counts(bound: BoundArray) -> tuple[int, ...]:
 
 def _explicit_counts(grid: Any) -> tuple[int, ...]:
     try:
-        counts = tuple(map(operator.index, grid if isinstance(grid, Sequence) else (grid,)))
+        counts = tuple(map(symbolic.index, grid if isinstance(grid, Sequence) else (grid,)))
     except TypeError:
         counts = ()
-    if not 1 <= len(counts) <= 3 or min(counts) < 0:
+    if not 1 <= len(counts) <= 3 or any(count < 0 for count in counts):
         raise LaunchError(f"a grid is a tuple of one to three block counts, none negative; got {grid!r}")
     return counts
 
@@ -111,11 +112,15 @@ def _tiles_agree(left: BoundArray, right: BoundArray) -> bool:
 
 def is_same_view(left: Array, right: Array) -> bool:
     left, right = shadow_of(left), shadow_of(right)
-    if (address_of(left), left.dtype, left.shape) != (address_of(right), right.dtype, right.shape):
+    if (_origin(left), left.dtype, left.shape) != (_origin(right), right.dtype, right.shape):
         return False
     return all(
         a == b or size == 1 for a, b, size in zip(left.strides, right.strides, left.shape, strict=True)
     )
+
+
+def _origin(array: Any) -> Any:
+    return (array.buffer, array.first) if type(array) is Placeholder else address_of(array)
 
 
 def overlap(left: Array, right: Array) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import math
 import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -20,9 +19,12 @@ from tegula.compiler import dtypes, ir
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import LaunchError, TileTypeError
 from tegula.compiler.semantics import Array
+from tegula.errors import CaptureError
+from tegula.runtime import symbolic
 from tegula.runtime.arrays import Partitioned, Spec, address_of, element_strides, is_array, is_torch
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 from tegula.runtime.devices import HOST
+from tegula.runtime.placeholders import Placeholder
 
 MAX_DIVISOR = 16
 MAX_NESTING = 16
@@ -153,10 +155,8 @@ class Binding:
         self._tables: list[Array] = []
         self.arguments = tuple(self._bind(*row, 0) for row in zip(names, modes, arguments, strict=True))
 
-    def words(self) -> list[int]:
-        return [self._word(value) for value in self.values]
-
-    def _word(self, value: Any) -> int:
+    def word(self, value: Any) -> int:
+        """What a job holds for one of `values`."""
         if isinstance(value, list):
             value = np.array([address_of(array) for array in value], np.int64)
             self._tables.append(value)
@@ -190,7 +190,7 @@ class Binding:
                 f"`{name}` is a {type(value).__name__}; a kernel takes arrays, numbers, tuples, "
                 "lists of arrays, frozen dataclasses and hashable constants"
             )
-        self.is_native &= not _may_change(value)
+        self.is_native &= not may_change(value)
         return ConstantArg(value, _constant_key(value), has_word=False)
 
     def _group(self, name: str, mode: Mode, value: Any, depth: int) -> GroupArg:
@@ -217,6 +217,7 @@ class Binding:
             raise TileTypeError(f"`{name}` is a {type(value).__name__}, which kernels cannot read")
         self.values.append(number)
         if mode.constant:
+            number = symbolic.pinned(number)
             return ConstantArg(number, _constant_key(number), has_word=True)
         dtype = dtypes.dtype_of_number(number)
         if mode.scalar_dtype is not None and mode.scalar_dtype.kind == dtype.kind:
@@ -248,6 +249,8 @@ class Binding:
     def _list(self, name: str, mode: Mode, value: list[Any]) -> ListArg:
         self.is_native = False
         names = [f"{name}[{place}]" for place in range(len(value))]
+        if Placeholder in map(type, value):
+            raise CaptureError(f"a program cannot hold the list `{name}`; pass a tuple")
         arrays = [self._viewed(label, x, None, is_listed=True) for label, x in zip(names, value, strict=True)]
         kinds = [_describe(label, mode, array) for label, array in zip(names, arrays, strict=True)]
         if len({(kind.dtype, len(kind.shape)) for kind in kinds}) != 1:
@@ -272,18 +275,20 @@ def _is_always_constant(value: Any) -> bool:
     )
 
 
-def _may_change(value: Any) -> bool:
+def may_change(value: Any) -> bool:
     """Whether an object's key can change while its address, which native code goes by, does not."""
     if isinstance(value, tuple):
-        return any(map(_may_change, value))
+        return any(map(may_change, value))
     if not dataclasses.is_dataclass(value) or isinstance(value, type | DType):
         return False
     parts = (getattr(value, part.name) for part in dataclasses.fields(value))
-    return not cast(Any, value).__dataclass_params__.frozen or any(map(_may_change, parts))
+    return not cast(Any, value).__dataclass_params__.frozen or any(map(may_change, parts))
 
 
 def _constant_key(value: Any) -> Hashable:
     """Unlike the value itself, this tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if type(value) is symbolic.SymInt:
+        raise TileTypeError("a constant cannot hold a size that may change; take its int() first")
     if isinstance(value, tuple):
         return type(value), *map(_constant_key, value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
@@ -305,16 +310,20 @@ def _describe(name: str, mode: Mode, array: Array | Spec) -> ArrayArg:
     static_shape, static_strides = (
         {axis % rank for axis in axes} for axes in (mode.static_shape, mode.static_strides)
     )
-    is_wide = max(map(abs, (*shape, *strides)), default=0) >= _INT32_LIMIT
+    is_wide = any(abs(number) >= _INT32_LIMIT for number in (*shape, *strides))
     return ArrayArg(
         dtypes.BY_NUMPY[array.dtype],
         dtypes.int64 if is_wide else mode.index_dtype,
-        tuple(size if axis in static_shape else None for axis, size in enumerate(shape)),
+        tuple(int(size) if axis in static_shape else None for axis, size in enumerate(shape)),
         tuple(
-            strides[axis] if axis in static_strides else 1 if axis == unit else None for axis in range(rank)
+            int(strides[axis]) if axis in static_strides else 1 if axis == unit else None
+            for axis in range(rank)
         ),
         # Loops over the other axes stop at any extent for free, so only this one is worth a variant.
-        tuple(math.gcd(size, MAX_DIVISOR) if axis == unit else 1 for axis, size in enumerate(shape)),
+        tuple(
+            symbolic.power_of_two_in(size, MAX_DIVISOR) if axis == unit else 1
+            for axis, size in enumerate(shape)
+        ),
     )
 
 

@@ -6,28 +6,30 @@ from typing import Any
 from tegula.runtime import native, threads
 
 
-def _not_loaded(values: tuple[Any, ...]) -> None:
+def _not_loaded(values: tuple[Any, ...], is_exact: bool) -> None:
     return None
 
 
-_describe: Callable[[tuple[Any, ...]], bytes | None] = _not_loaded
+_describe: Callable[[tuple[Any, ...], bool], bytes | None] = _not_loaded
 
 
-def call_key(values: tuple[Any, ...]) -> bytes | None:
+def call_key(values: tuple[Any, ...], is_exact: bool = True) -> bytes | None:
     """Equal for calls that differ only in where their arrays lie and what those hold.
 
     NumPy arrays and torch tensors count by kind, dtype, shape, strides and writability; plain ints,
     floats and bools by value; plain tuples by their items. Anything else counts by its address, so
     whoever stores the key must keep such objects alive, and must know that they do not change.
 
+    Unless it is exact, extents and strides do not count.
+
     It gives None for a tensor outside host memory, over 8 axes, an int past 64 bits, or too many values.
     """
-    return _describe(values) or _describe_afresh(values)
+    return _describe(values, is_exact) or _describe_afresh(values, is_exact)
 
 
-def _describe_afresh(values: tuple[Any, ...]) -> bytes | None:
+def _describe_afresh(values: tuple[Any, ...], is_exact: bool) -> bytes | None:
     """Native code also declines until it has been told the settings, and again when torch arrives."""
     global _describe
     threads.refresh()
     _describe = native.runtime().describe
-    return _describe(values)
+    return _describe(values, is_exact)

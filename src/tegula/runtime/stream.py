@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from tegula.errors import TegulaError
-from tegula.runtime import autograd, devices, graph
+from tegula.runtime import autograd, devices, recording
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Stream:
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
         """Queues a call. A future among the arguments, also in a tuple or list, stands for its result."""
-        graph.refuse_while_capturing("work on a stream")
+        recording.refuse_while_capturing("work on a stream")
         if self._process != os.getpid():
             self._start()
         future: Future[T] = Future()

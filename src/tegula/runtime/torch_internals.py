@@ -9,12 +9,16 @@ import sys
 from typing import Any
 
 PATHS = {
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "any_requires_grad": "torch._C:_any_requires_grad",
     "are_algorithms_deterministic": "torch._C:_get_deterministic_algorithms",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "increment_versions": "torch._C:_increment_version",
+    "is_alias_of": "torch._C:_is_alias_of",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
+    "leaves": "torch.utils._pytree:tree_leaves",
+    "map_leaves": "torch.utils._pytree:tree_map",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
 }
 
@@ -65,6 +69,10 @@ def autograd_queries() -> list[int]:
     if not all(hasattr(library, name) for name in names):  # Windows spells them otherwise.
         return [0] * len(names)
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+
+
+def mutates(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def base_of(tensor: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tegula.compiler.errors import TileValueError
 from tegula.errors import TegulaError
-from tegula.runtime import compilation, device_arrays, graph, timing
+from tegula.runtime import compilation, device_arrays, recording, timing
 from tegula.runtime.arrays import Partitioned, address_of, is_array
 from tegula.tile.kernels import Kernel
 
@@ -69,7 +69,7 @@ def exhaustive_search(
     `flush_l2` is accepted and changes nothing.
     """
     compilation.refuse_if_forbidden("exhaustive_search would tune a kernel")
-    graph.refuse_while_capturing("tuning")
+    recording.refuse_while_capturing("tuning")
     if hasattr(stream, "synchronize"):
         stream.synchronize()
     configs = list(search_space)

@@ -106,12 +106,12 @@ class _OnIntegers:
         return factor, -zero * factor if self.layout.offsets == "none" else 1.0
 
     def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
-        count = len(x)
+        count = x.shape[0]
         (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
         arrays = np.empty(*codes, like=x), np.empty(*steps, like=x), np.empty(*sums, like=x)
         if count > 1:
             arrays = arrays[0][:, :-_ROW_STAGGER], *arrays[1:]
-        filled = arrays if len(arrays[0]) == count else [array[:count] for array in arrays]
+        filled = arrays if arrays[0].shape[0] == count else [array[:count] for array in arrays]
         _round_rows(*map(ct.partition, filled, tile_shapes), x, self._factors)
         return arrays
 
@@ -156,7 +156,6 @@ class _OnIntegers:
         return ct.mma(ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total)
 
 
-@functools.lru_cache(maxsize=1024)
 def _scratch(method: _OnIntegers, count: int, depth: int) -> tuple[Any, Any]:
     """The shape and dtype of each rounded array, and the tiles in which they are filled."""
     height, depth = method.tile[0], ct.cdiv(depth, UNIT) * UNIT

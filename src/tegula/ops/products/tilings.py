@@ -7,7 +7,7 @@ from typing import Any
 
 import tegula.tile as ct
 from tegula.ops import views
-from tegula.runtime import threads
+from tegula.runtime import symbolic, threads
 
 _TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64), (36, 64))
 # Each operand is fetched, and the right one repacked, once for each tile; these are the rows and
@@ -25,6 +25,7 @@ def by_finishing_time(
     tiles: Sequence[tuple[int, int]], rows: int, columns: int, batches: int
 ) -> list[tuple[int, int]]:
     """Best first: large tiles waste least, but small ones share out evenly among threads."""
+    rows, batches = symbolic.rounded_up(rows), symbolic.rounded_up(batches)
     return _ranked(tiles, rows, columns, batches, threads.get_num_threads())
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,20 @@ from tegula.backends.cpu import jit
 from tegula.backends.cpu.target import host
 from tegula.runtime import compilation, disk
 from tegula.runtime.arrays import Partitioned
-from tegula.runtime.native import arguments, description, entry, pool, rerun, state, tensors, translate
+from tegula.runtime.native import arguments, description, entry, pool, replay, state, tensors, translate
 
 _METH_FASTCALL = 0x80
-_EXPORTS = ("launch", "replay", "run_again", "describe", "prepare", "poll", "print_tiles", "shared_state")
+_EXPORTS = (
+    "launch",
+    "run_job",
+    "run_program",
+    "evaluate",
+    "describe",
+    "prepare",
+    "poll",
+    "print_tiles",
+    "shared_state",
+)
 _TORCH_NAME = "torch"
 _SOURCE_DIGEST = compilation.source_digest("runtime")
 
@@ -42,15 +51,14 @@ class Runtime:
         objects = (*types, True, False, None, sys.modules, _TORCH_NAME)
         self.state[: len(objects)] = [id(each) for each in objects]
         self.launch = _builtin(b"launch", library.address("launch"))
-        self.replay = _builtin(b"replay", library.address("replay"))
-        self.rerun = _builtin(b"run_again", library.address("run_again"))
-        self.describe: Callable[[tuple[Any, ...]], bytes | None] = _builtin(
-            b"describe", library.address("describe")
-        )
+        self.run_job = _builtin(b"run_job", library.address("run_job"))
+        self.run_program = _builtin(b"run_program", library.address("run_program"))
+        self.evaluate = _builtin(b"evaluate", library.address("evaluate"))
+        self.describe = _builtin(b"describe", library.address("describe"))
 
 
 def _build() -> disk.Entry:
-    text = translate.translate([pool, arguments, tensors, description, rerun, entry], state.WORDS)
+    text = translate.translate([pool, arguments, tensors, description, replay, entry], state.WORDS)
     return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
 
 

@@ -4,20 +4,20 @@ from tegula.runtime.native import arguments, state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
-def describe_array(reading: Word, value: Word) -> Word:
+def describe_array(reading: Word, value: Word, is_exact: Word) -> Word:
     view = machine.stack(arguments.VIEW_WORDS)
     if not arguments.view_array(view, value) or view[arguments.RANK] > arguments.MAX_RANK:
         return 0
     traits = view[arguments.RANK] << 8 | view[arguments.IS_WRITABLE] << 16 | view[arguments.ITEMSIZE] << 32
     arguments.add_key(reading, arguments.ARRAY | traits)
     arguments.add_key(reading, view[arguments.DTYPE])
-    for axis in range(view[arguments.RANK]):
+    for axis in range(view[arguments.RANK] if is_exact else 0):
         arguments.add_key(reading, view[arguments.SHAPE][axis])
         arguments.add_key(reading, view[arguments.STRIDES][axis])
     return 1
 
 
-def describe_value(reading: Word, value: Word) -> Word:
+def describe_value(reading: Word, value: Word, is_exact: Word) -> Word:
     """Gives whether it fits."""
     if reading[arguments.KEY_LENGTH] > arguments.MAX_WORDS - arguments.ROOM_FOR_ONE:
         return 0
@@ -25,9 +25,9 @@ def describe_value(reading: Word, value: Word) -> Word:
     if kind == shared[state.TUPLE_TYPE]:
         arguments.add_key(reading, arguments.TUPLE | c.PyTuple_Size(value) << 8)
         for place in range(c.PyTuple_Size(value)):
-            if not describe_value(reading, c.PyTuple_GetItem(value, place)):
+            if not describe_value(reading, c.PyTuple_GetItem(value, place), is_exact):
                 return 0
         return 1
     if arguments.is_array(value):
-        return describe_array(reading, value)
+        return describe_array(reading, value, is_exact)
     return arguments.read_other(reading, value, 1)

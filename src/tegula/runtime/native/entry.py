@@ -1,6 +1,6 @@
 """The functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, description, pool, rerun, state, tensors
+from tegula.runtime.native import arguments, description, pool, replay, state, tensors
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
@@ -88,49 +88,70 @@ def launch(module: Word, values: Word, count: Word) -> Word:
 
 
 def describe(module: Word, values: Word, count: Word) -> Word:
-    """Takes a tuple, and gives its key or None; see `signature_key`."""
+    """Takes a tuple and whether extents count, and gives its key or None; see `signature_key`."""
     reading = machine.stack(arguments.RECORDS)
     reading[arguments.KEY] = machine.stack(arguments.MAX_WORDS)
     reading[arguments.JOB] = machine.stack(arguments.MAX_WORDS)
     reading[arguments.KEY_LENGTH] = 0
     reading[arguments.JOB_LENGTH] = 0
-    if count != 1 or needs_refresh() or not description.describe_value(reading, values[0]):
+    if needs_refresh() or not description.describe_value(reading, values[0], values[1] == shared[state.TRUE]):
         return owned(shared[state.NONE])
     return key_of(reading)
 
 
-def run_launches(entry: Word, size: Word) -> Word:
-    end = entry + size
+def run_job(module: Word, values: Word, count: Word) -> Word:
+    """Takes the bytes of an entry and of a job."""
     context = pool.take_context()
     if not context:
         return c.PyErr_NoMemory()
+    entry = c.PyBytes_AsString(values[0])
+    job = c.PyBytes_AsString(values[1])
     pool.release_gil(context)
-    number = -1
-    outcome = pool.DONE
-    while entry < end and outcome == pool.DONE:
-        number += 1
-        job = machine.address(entry[pool.ENTRY_WORDS + 1])
-        outcome = pool.execute(entry, job, context)
-        entry = machine.address(job[entry[pool.ENTRY_WORDS]])
+    outcome = pool.execute(entry, job, context)
     pool.take_gil(context)
-    return conclude(outcome, context, c.PyLong_FromLongLong(number))
+    return conclude(outcome, context, owned(shared[state.NONE]))
 
 
-def replay(module: Word, values: Word, count: Word) -> Word:
-    """Takes bytes that hold, for each launch, an entry, the length of a job, and that job."""
-    return run_launches(c.PyBytes_AsString(values[0]), c.PyBytes_Size(values[0]))
-
-
-def run_again(module: Word, values: Word, count: Word) -> Word:
-    """Takes a routine's program and its values. It gives what `replay` does, or False if it cannot run."""
+def evaluate(module: Word, values: Word, count: Word) -> Word:
+    """Takes a program's words and its arguments. Gives its registers as bytes, or None if it cannot run."""
     program = values[0][arguments.ARRAY_DATA]
-    if program[rerun.IS_BUSY] or must_ask_python():
-        return owned(shared[state.FALSE])
-    # The GIL makes this a lock, which guards the addresses and the temporaries.
-    program[rerun.IS_BUSY] = 1
-    if rerun.relocate(program, values[1]):
-        outcome = run_launches(rerun.launches_of(program), 8 * program[rerun.LAUNCH_WORDS])
+    registers = replay.new_registers(program)
+    if not registers:
+        return c.PyErr_NoMemory()
+    if replay.admits(program, values[1], registers):
+        result = c.PyBytes_FromStringAndSize(registers, 8 * program[replay.REGISTERS + 1])
     else:
-        outcome = owned(shared[state.FALSE])
-    program[rerun.IS_BUSY] = 0
-    return outcome
+        result = owned(shared[state.NONE])
+    c.PyMem_RawFree(registers)
+    return result
+
+
+def run_admitted(program: Word, registers: Word, allocate: Word, observer: Word) -> Word:
+    context = pool.take_context()
+    if not context:
+        return c.PyErr_NoMemory()
+    size = registers[program[replay.ARENA_SIZE_REGISTER]]
+    registers[replay.ARENA] = size and replay.reserve_workspace(context, size, allocate)
+    if size and not registers[replay.ARENA]:
+        pool.return_context(context)
+        return 0
+    outcome = replay.run_launches(program, registers, context, observer)
+    return conclude(outcome, context, c.PyLong_FromLongLong(registers[replay.ZERO]))
+
+
+def run_program(module: Word, values: Word, count: Word) -> Word:
+    """Takes a program's words, its arguments, what makes a workspace, an observer, and whether Python has
+    been asked. Unless it ran, it gives False, or True if Python must be asked first.
+    """
+    if values[4] != shared[state.TRUE] and must_ask_python():
+        return owned(shared[state.TRUE])
+    program = values[0][arguments.ARRAY_DATA]
+    registers = replay.new_registers(program)
+    if not registers:
+        return c.PyErr_NoMemory()
+    if replay.admits(program, values[1], registers):
+        result = run_admitted(program, registers, values[2], values[3] != shared[state.NONE] and values[3])
+    else:
+        result = owned(shared[state.FALSE])
+    c.PyMem_RawFree(registers)
+    return result

@@ -17,6 +17,8 @@ FAILURE_WORDS = 4
 OWN_TASK, ARENA, ARENA_SIZE, SAVED_STATE, LAST_POLL, NEXT_FREE, WAKE_LOCK, SLEEPING, WATCHES_SIGNALS = range(
     4, 13
 )
+WORKSPACE = state.CONTEXT_WORDS - 1
+"""The NumPy array in which programs keep their temporaries."""
 
 # A task is one launch. After its fields come the shares' counters, a line each.
 JOB, ENTRY, TOTAL, SHARES, LEAST_CHUNK, MOST_CHUNK, OUTCOME, CULPRIT = range(8)

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 
 import tegula
-import tegula.tile as ct
 from tegula import dispatch, ops, quant
 from tegula.dispatch import Sampler, running
-from tegula.runtime.routine import CALLS_BEFORE_RECORDING, Routine
+from tegula.dispatch.plans import CALLS_BEFORE_RECORDING
 
 
 def is_recorded(op):
-    return any(plan._routine and plan._routine.recording for plan in op.definition.plans.values())
+    return any(plan._replayer.programs for plan in op.definition.plans.values())
 
 
 def recur(op, *arguments, **named):
-    op.definition.plans.clear()
+    op.definition.invalidate()
     for _ in range(CALLS_BEFORE_RECORDING):
         op(*arguments, **named)
 
@@ -30,9 +29,10 @@ def test_a_recurring_call_gives_the_bits_of_a_first_call_on_other_arrays(name, r
     pairs = list(zip(*draws, strict=True))
     for first, second in pairs if request.config.getoption("--full") else pairs[:1]:
         second |= {role: x for role, x in first.items() if isinstance(x, quant.PackedWeight)}
-        op.definition.plans.clear()
+        op.definition.invalidate()
         expected = [None if y is None else y.tobytes() for y in running.as_outputs(op(**changed(op, second)))]
         recur(op, **first)
+        assert is_recorded(op) or not all(np.size(x) for x in first.values() if isinstance(x, np.ndarray))
         for _ in range(2):
             results = running.as_outputs(op(**changed(op, second)))
             assert [None if y is None else y.tobytes() for y in results] == expected
@@ -108,22 +108,3 @@ def test_tensors_are_read_where_they_lie_and_their_versions_move(weight, need):
     x, out = torch.arange(100.0)[4:] / 100, torch.empty(64)
     assert ops.linear(x, weight, out=out) is out and out._version == 1
     assert_product(out.numpy(), x.numpy(), weight)
-
-
-@ct.kernel
-def pick(out: ct.Partition, table, place):
-    out.store(ct.load(table, ct.load(place, 0, ()), (1,)))
-
-
-def test_a_failed_check_raises_and_leaves_it_usable():
-    table, place, out, routine = np.arange(4.0), np.array([1]), np.empty(1), Routine()
-    routine.record(lambda: pick(ct.partition(out, 1), table, place), (table, place, out), 1, ())
-    with pytest.raises(IndexError):
-        routine.run((table, np.array([9]), out))
-    assert routine.run((table * 2, np.array([3]), out)) and out[0] == 6
-
-
-def test_what_python_computed_is_never_repeated():
-    table, place, out, routine = np.arange(4.0), np.array([1]), np.empty(1), Routine()
-    routine.record(lambda: pick(ct.partition(out, 1), table + 1, place), (table, place, out), 1, ())
-    assert not routine.run((table, place, out))
