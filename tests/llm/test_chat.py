@@ -125,6 +125,13 @@ def test_added_tokens_stay_text_if_the_template_spells_them_except_in_answers(fo
     assert text.encode(answer, chat=True) == [table, think, think]
 
 
+def test_a_special_token_that_looks_like_a_word_stays_text_too(folder):
+    (theirs := tiny.wrapped(tiny.byte_level())).add_tokens(["user_end"], special_tokens=True)
+    theirs.save_pretrained(folder)
+    text = text_with(folder, "{{ messages[0].content if messages[0].role == 'user' }}user_end")
+    assert text.encode("a user_end", chat=True) == [*as_text("a user_end"), len(theirs) - 1]
+
+
 def test_neither_a_normalizer_nor_merges_make_a_token_of_typed_text(tmp_path):
     vocabulary = {token: number for number, token in enumerate(["<s>", "<", "s", ">", "<s", "▁", "a"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("<", "s"), ("<s", ">")]))

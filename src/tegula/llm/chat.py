@@ -87,14 +87,23 @@ class Template:
         return [number for number in ids if number in self._control]
 
     @functools.cached_property
-    def _openings(self) -> dict[bool, re.Pattern[str]]:
-        """The characters to mask, by whether the model itself wrote the message."""
-        spellings = [spelling for spelling, _ in self._control.values()]
+    def _spellings(self) -> dict[int, dict[str, bool]]:
+        """The same, by length."""
+        found: dict[int, dict[str, bool]] = {}
+        for spelling, is_special in self._control.values():
+            found.setdefault(len(spelling), {})[spelling] = is_special
+        return found
+
+    def _needs_mask(self, text: str, index: int, is_answer: bool) -> bool:
+        is_letter = bool(_WORD.match(text, index))
+        if not (is_letter or is_answer):
+            return True
+        found = {tokens.get(text[index : index + length]) for length, tokens in self._spellings.items()}
         # Letters are too common to mask them all, so a token that opens with one must be there whole.
-        starts = _any_of({x if _WORD.match(x) else x[0] for x in spellings})
+        if is_letter:
+            return True in found
         # An answer shows its tokens that are not special, so it gets them back.
-        shown = _any_of(spelling for spelling, is_special in self._control.values() if not is_special)
-        return {False: re.compile(f"(?s)(?={starts})."), True: re.compile(f"(?s)(?={starts})(?!{shown}).")}
+        return True in found or False not in found
 
     def _masks(self, typed: str) -> dict[str, str]:
         letters = sorted({spelling[0] for spelling, _ in self._control.values()})
@@ -105,9 +114,13 @@ class Template:
         return masks
 
     def _masked(self, variables: dict[str, Any], masks: Mapping[str, str]) -> dict[str, Any]:
+        openings = re.compile("|".join(map(re.escape, masks)) or "(?!)")
+
         def mask(value: Any, is_answer: bool, is_name: bool = False) -> Any:
             if isinstance(value, str) and not (is_name and value.isidentifier()):
-                return self._openings[is_answer].sub(lambda match: masks[match[0]], value)
+                return openings.sub(
+                    lambda x: masks[x[0]] if self._needs_mask(value, x.start(), is_answer) else x[0], value
+                )
             if isinstance(value, dict):
                 return {
                     mask(key, is_answer, True): mask(each, is_answer, key in ("role", "type"))
@@ -144,10 +157,6 @@ class Template:
                 kept, start, is_typed = len(ids) + 1, right, False
             ids.append(number)
         return [number for number in (self.start, *ids[:-1], self.end) if number is not None]
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, texts)) or "(?!)"
 
 
 def _as_json(value: object) -> str:

@@ -13,6 +13,7 @@ from tegula.quant.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DE
 
 _SPACE = "\u2581"
 _KINDS = ("gpt2", "llama", "gemma4")
+_PATTERN_LIMIT = 1 << 16
 _SEARCH_LIMIT = 1 << 25
 """Of the summed squares of a SentencePiece vocabulary's token lengths. Gemma's has a third of it."""
 
@@ -49,8 +50,10 @@ def _swallowing(vocabulary: Vocabulary, added: Iterable[str]) -> re.Pattern[str]
     """llama.cpp knows Phi-3 by name, and drops ASCII spaces after its tokens. `rstrip` drops others too."""
     if not re.search("phi-?3", str(vocabulary.fields.get("general.name")).lower()):
         return None
-    tokens = (re.escape(token) for token in added if token not in ("<unk>", "<s>", "<|endoftext|>"))
-    return re.compile(rf"({'|'.join(tokens) or '(?!)'})\s+", re.ASCII)
+    tokens = "|".join(re.escape(token) for token in added if token not in ("<unk>", "<s>", "<|endoftext|>"))
+    if len(tokens) > _PATTERN_LIMIT:
+        raise ValueError("it has too many added tokens for Phi-3")
+    return re.compile(rf"({tokens or '(?!)'})\s+", re.ASCII)
 
 
 def frame(vocabulary: Vocabulary) -> tuple[int | None, int | None]:
