@@ -11,7 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tegula.compiler import dtypes
-from tegula.dispatch import costs, placement, policies, registry, running, samples, selection, tuning
+from tegula.dispatch import (
+    costs,
+    formulas,
+    placement,
+    policies,
+    registry,
+    running,
+    samples,
+    selection,
+    tuning,
+)
 from tegula.dispatch.calls import Call, Problem, require_known
 from tegula.dispatch.op import Op, circumstances, flat, is_foreign, keep_form, key_by_specs, keyed_objects
 from tegula.dispatch.plans import log
@@ -19,7 +29,7 @@ from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile
 from tegula.dispatch.receipts import Receipt
-from tegula.dispatch.registry import Band, Definition, Kernel, Oracle
+from tegula.dispatch.registry import Band, Definition, Gradient, Kernel, Oracle
 from tegula.errors import ArgumentError
 from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
@@ -46,20 +56,31 @@ def _cost_function(cost: Any) -> Any:
 
 
 def define(
-    *, reference: Callable[..., Any], name: str | None = None, cost: Any = None, **options: Any
+    *,
+    formula: Callable[..., Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    name: str | None = None,
+    cost: Any = None,
+    **options: Any,
 ) -> Callable[[Callable[..., Problem]], Op]:
     """Makes an op of a contract: a function that checks descriptions of the arguments and gives a `Problem`.
 
-    `reference` computes the result in float64. The other options are the fields of `Definition`.
+    `formula` is the op in NumPy, in the dtype that it is given, and `reference` computes the result in float64.
+    Either serves for the other. The other options are the fields of `Definition`.
     """
+    if (either := formula or reference) is None:
+        raise ArgumentError("an op needs a `formula` or a `reference`")
 
     def decorate(contract: Callable[..., Problem]) -> Op:
         own_name, least = name or contract.__name__, _cost_function(cost)
         _check_name("op", own_name, registry.definitions)
         for option in options:
             require_known("option", option, (each.name for each in dataclasses.fields(Definition)))
-        definition = Definition(name=own_name, contract=contract, reference=reference, cost=least, **options)
-        for role in (*definition.mutates, *definition.in_place, *definition.batched):
+        exact = reference or formulas.reference_of(either, inspect.signature(contract))
+        definition = Definition(
+            name=own_name, contract=contract, reference=exact, formula=either, cost=least, **options
+        )
+        for role in (*definition.mutates, *definition.in_place, *definition.batched, *definition.packed):
             require_known(f"argument of {own_name}", role, definition.signature.parameters)
         registry.definitions[own_name] = definition
 
@@ -74,8 +95,25 @@ def define(
             band="reference",
             precision=_REFERENCE,
             cost=least and slow,
-        )(reference)
+        )(exact)
         return Op(definition)
+
+    return decorate
+
+
+def gradient_of(op: Any, *roles: str) -> Callable[[F], F]:
+    """Marks an op, or NumPy code that calls ops, as giving the gradients of these arguments of `op`.
+
+    It takes the gradient of the result, or a tuple of them, and then the op's arguments. If it has a parameter
+    `wanted`, that names the gradients which are needed. Those of other arguments come from the formula.
+    """
+    definition = registry.definition_of(op)
+    for role in roles:
+        require_known(f"argument of {definition.name}", role, definition.signature.parameters)
+
+    def decorate(function: F) -> F:
+        definition.gradient = Gradient(function, roles, "wanted" in inspect.signature(function).parameters)
+        return function
 
     return decorate
 

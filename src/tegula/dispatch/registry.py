@@ -18,6 +18,7 @@ from tegula.dispatch.costs import CostFunction
 from tegula.dispatch.platforms import Platform, Requirement
 from tegula.dispatch.precision import NOT_AUDITED, Precision
 from tegula.dispatch.revisions import revision_of
+from tegula.dispatch.sharding import Sharding
 from tegula.errors import TegulaWarning
 from tegula.runtime.devices import canonical
 
@@ -121,6 +122,14 @@ class Kernel:
 Oracle = Callable[[Call, Kernel], float | None]
 
 
+class Gradient(NamedTuple):
+    """See `gradient_of`."""
+
+    function: Callable[..., Any]
+    roles: tuple[str, ...]
+    takes_wanted: bool
+
+
 @dataclass(eq=False, kw_only=True)
 class Definition:
     """An op; see `define`."""
@@ -128,6 +137,13 @@ class Definition:
     name: str
     contract: Callable[..., Problem]
     reference: Callable[..., Any]
+    formula: Callable[..., Any]
+    gradient: Gradient | None = None
+    outputs: Sequence[str] | None = None
+    """Their names, which torch needs before any call unless there is one that is no argument."""
+    packed: Sequence[str] = ()
+    """The arguments that may be packed weights."""
+    sharding: Sharding | None = None
     cost: CostFunction | None = None
     samples: Callable[..., Iterable[dict[str, Any]]] | None = None
     regimes: Sequence[str] = ("default",)

@@ -1,4 +1,4 @@
-"""Activation functions, each as tile code and as its float64 meaning."""
+"""Activation functions, each as tile code and as a formula."""
 
 import math
 
@@ -7,6 +7,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler import semantics
 from tegula.compiler.semantics import Array
+from tegula.dispatch.formulas import primitive
 
 NAMES = ("relu", "silu", "gelu", "gelu_tanh")
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -29,14 +30,24 @@ def activate(x: ct.Tile, name: str | None) -> ct.Tile:
     return x
 
 
-def reference(x: Array, name: str | None) -> Array:
-    with np.errstate(all="ignore"):
-        if name == "relu":
-            return np.maximum(x, 0)
-        if name == "silu":
-            return np.asarray(x / (1 + np.exp(-x)))
-        if name == "gelu":
-            return np.asarray(0.5 * x * (1 + semantics.TRANSCENDENTALS["erf"](x / math.sqrt(2))))
-        if name == "gelu_tanh":
-            return np.asarray(0.5 * x * (1 + np.tanh(_GELU_SLOPE * (x + _GELU_CUBIC * x**3))))
+@primitive("erf")
+def erf(x: Array) -> Array:
+    return np.asarray(semantics.TRANSCENDENTALS["erf"](x))
+
+
+@primitive("sigmoid")
+def sigmoid(x: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def formula(x: Array, name: str | None) -> Array:
+    if name == "relu":
+        return np.where(x <= 0, 0, x)
+    if name == "silu":
+        return x * sigmoid(x)
+    if name == "gelu":
+        return 0.5 * x * (1 + erf(x / math.sqrt(2)))
+    if name == "gelu_tanh":
+        return x * sigmoid(2 * _GELU_SLOPE * (x + _GELU_CUBIC * x**3))
     return x

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
@@ -12,10 +10,6 @@ from tegula.dispatch import Code, Cost, InvalidCall, Problem, Sampler
 from tegula.dispatch.calls import show
 from tegula.ops import activations, contracts, pointwise, tile_kernel
 from tegula.ops.contracts import FLOATS
-
-
-def _reference(x: Array, mul: float, add: float) -> Array:
-    return np.asarray(float(mul) * x.astype(np.float64) + float(add))
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -27,10 +21,11 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=lambda x, mul, add: float(mul) * x + float(add),
     cost=lambda call: Cost(2 * call.sizes["N"], call.nbytes),
     samples=_samples,
     mutates=("x",),
+    outputs=("x",),
     batched=("x",),
 )
 def affine_(x: Any, mul: float, add: float) -> Problem:

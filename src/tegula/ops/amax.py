@@ -20,12 +20,10 @@ _WIDTH, _HEIGHT, _TOGETHER, _LANES = 4096, 256, 4, 16
 _LONGEST_FUSED_ROW = 1 << 17
 
 
-def _reference(grad: Array, x: Array) -> Array:
-    x, kept = x.astype(np.float64), (1,) * (x.ndim - grad.ndim) + grad.shape
-    axes = tuple(axis for axis, size in enumerate(kept) if size == 1)
-    with np.errstate(all="ignore"):
-        is_peak = x == x.max(axes, keepdims=True, initial=-np.inf)
-        return np.asarray(grad.astype(np.float64) / is_peak.sum(axes, keepdims=True) * is_peak)
+def _formula(grad: Array, x: Array) -> Array:
+    axes = tuple(axis for axis, size in enumerate((1,) * (x.ndim - grad.ndim) + grad.shape) if size == 1)
+    is_peak = x == (x if x.size == 0 else np.max(x, axes, keepdims=True))
+    return grad / np.sum(is_peak, axes, keepdims=True) * is_peak
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -44,7 +42,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
     cost=lambda call: Cost(6 * call.sizes["N"], call.nbytes),
     samples=_samples,
     in_place=("x",),

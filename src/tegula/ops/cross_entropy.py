@@ -11,37 +11,40 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Precision, Problem, Sampler
+from tegula.dispatch.formulas import primitive
 from tegula.ops import contracts, gpu, rows, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
-from tegula.ops.softmax import Powers, powers_of
-from tegula.ops.softmax import reference as softmax_reference
+from tegula.ops.softmax import Powers, normalized, powers_of
 from tegula.runtime.arrays import Spec
 
 _REDUCTIONS = ("mean", "sum", "none")
 _STEP = 64
 
 
+@primitive("log_softmax")
+def _log_softmax(x: Array, axis: int) -> Array:
+    x = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return np.asarray(x - np.log(np.exp(x).sum(axis, keepdims=True)))
+
+
 def _chosen(logits: Array, target: Array, ignore_index: int) -> tuple[Array, Array]:
     """Which rows count, and each one's class as flags."""
-    counts = target.astype(np.int64) != ignore_index
-    return counts, target[..., None] == np.arange(logits.shape[-1])
+    target = target.astype(np.int64)[..., None]
+    return target != ignore_index, target == np.arange(logits.shape[-1], like=logits)
 
 
-def _reference(logits: Array, target: Array, *, ignore_index: int = -100, reduction: str = "mean") -> Array:
-    (counts, is_class), x = _chosen(logits, target, ignore_index), logits.astype(np.float64)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        x = x - x.max(axis=-1, keepdims=True, initial=-np.inf)
-        losses = np.where(counts, np.log(np.exp(x).sum(axis=-1)) - x.sum(axis=-1, where=is_class), 0)
-        total = losses.sum() / (counts.sum() if reduction == "mean" else 1)
-    return losses if reduction == "none" else np.asarray(total)
-
-
-def _backward_reference(
-    grad: Array | float, logits: Array, target: Array, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Array:
+def _formula(logits: Array, target: Array, *, ignore_index: int, reduction: str) -> Any:
     counts, is_class = _chosen(logits, target, ignore_index)
-    share = np.asarray(grad, np.float64) / (max(1, counts.sum()) if reduction == "mean" else 1)
-    return np.where(counts[..., None], (softmax_reference(logits) - is_class) * share[..., None], 0)
+    losses = np.sum(np.where(counts & is_class, -_log_softmax(logits, -1), 0), -1)
+    return losses if reduction == "none" else np.sum(losses) / (np.sum(counts) if reduction == "mean" else 1)
+
+
+def _backward_formula(
+    grad: Array | float, logits: Array, target: Array, *, ignore_index: int, reduction: str
+) -> Array:
+    (counts, is_class), odds = _chosen(logits, target, ignore_index), normalized(logits, -1)
+    pulls = np.where(is_class, odds - 1, odds) * np.expand_dims(grad, -1)
+    return np.where(counts, pulls / (np.maximum(np.sum(counts), 1) if reduction == "mean" else 1), 0)
 
 
 def _check_target(op: str, logits: Array, target: Array, *, ignore_index: int = -100, **_: Any) -> None:
@@ -79,7 +82,7 @@ def _problem(logits: Any, target: Any, ignore_index: Any, reduction: Any) -> Pro
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
     cost=_cost,
     samples=_samples,
     check_values=functools.partial(_check_target, "cross_entropy"),
@@ -93,8 +96,9 @@ def cross_entropy(logits: Any, target: Any, *, ignore_index: int = -100, reducti
     return _problem(logits, target, ignore_index, reduction)
 
 
+@dispatch.gradient_of(cross_entropy, "logits")
 @dispatch.define(
-    reference=_backward_reference,
+    formula=_backward_formula,
     cost=_cost,
     samples=_backward_samples,
     check_values=lambda grad, *rest, **named: _check_target("cross_entropy_backward", *rest, **named),

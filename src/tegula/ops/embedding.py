@@ -9,6 +9,7 @@ import tegula.tile as ct
 from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Precision, Problem, Sampler
+from tegula.dispatch.formulas import decoded
 from tegula.ops import contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
 from tegula.quant import PackedSpec, PackedWeight, tiles
@@ -20,6 +21,7 @@ _SPAN = 256
 
 
 def _reference(ids: Array, weight: Array | PackedWeight) -> Array:
+    """It widens only the rows that it takes."""
     table = weight.dequantize() if isinstance(weight, PackedWeight) else weight
     return table[ids].astype(np.float64)
 
@@ -42,7 +44,9 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
+    formula=lambda ids, weight: weight[ids],
     reference=_reference,
+    packed=("weight",),
     cost=_cost,
     samples=_samples,
     regimes=("gather",),
@@ -57,6 +61,15 @@ def embedding(ids: Any, weight: Any) -> Problem:
         raise InvalidCall(Code.DIMENSIONS, f"`weight` must have 2 axes, got the shape {weight.shape}")
     sizes = {"M": ids.size, "N": weight.shape[0], "K": weight.shape[1]}
     return Problem(sizes, {"y": Spec((*ids.shape, weight.shape[1]), dtype)}, "gather")
+
+
+@decoded.register
+def _decoded(weight: PackedWeight) -> Array:
+    """Gathering every row is many times faster than NumPy's decoding."""
+    result, rows = np.empty(weight.shape, np.float32), np.arange(weight.shape[-2])
+    for index in np.ndindex(weight.shape[:-2]):
+        embedding(rows, weight[index[0]] if index else weight, out=result[index])
+    return result
 
 
 @ct.kernel

@@ -94,13 +94,18 @@ def _apply(out: ct.Partition, y: ct.Array, epilogue: ct.Constant[Epilogue], oper
     epilogue.store(out, ct.load(y, out.index, out.tile_shape), operands)
 
 
-def reference(y: Array, epilogue: Function, operands: Operands) -> Array:
-    """The interpreter runs the epilogue on the float64 result."""
-    if epilogue is None or not y.size:
-        return y
-    out = Output.of(np.empty(y.shape), epilogue, operands).view(np.ravel)
-    _apply.interpret(ct.partition(out.array, _REFERENCE_TILE), np.ravel(y), *out.arguments)
-    return out.array.reshape(y.shape)
+def after(product: Callable[..., Array]) -> Callable[..., Array]:
+    """The formula of an op that takes an epilogue, which the interpreter runs on the float64 product."""
+
+    def formula(*arguments: Any, epilogue: Function, operands: Operands, **named: Any) -> Array:
+        y = product(*arguments, **named)
+        if epilogue is None or not y.size:
+            return y
+        out = Output.of(np.empty(y.shape), epilogue, operands).view(np.ravel)
+        _apply.interpret(ct.partition(out.array, _REFERENCE_TILE), np.ravel(y), *out.arguments)
+        return out.array.reshape(y.shape)
+
+    return formula
 
 
 def _scale_and_add(y: ct.Tile, scale: ct.Tile, residual: ct.Tile) -> ct.Tile:

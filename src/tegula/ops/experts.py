@@ -12,9 +12,11 @@ from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Platform, Problem, Sampler
 from tegula.dispatch.calls import kind_of
+from tegula.dispatch.formulas import in_float64
 from tegula.ops import activations, contracts, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
-from tegula.ops.linear import REGIMES, check_weight, in_float64, regime_of
+from tegula.ops.linear import check_weight
+from tegula.ops.matmul import REGIMES, regime_of
 from tegula.ops.products import floats, grouped, integers
 from tegula.ops.products.grouped import COPY_WIDTH
 from tegula.ops.products.method import Family, Shape
@@ -27,21 +29,35 @@ _WEIGHTS = ("weight", "gate_up", "down")
 _ROWS_WORTH_GROUPING = 1.5
 
 
-def _reference(x: Array, weight: Any, ids: Array) -> Array:
-    y = np.zeros((*ids.shape, weight.shape[1]))
-    for expert in np.unique(ids[ids >= 0]):
-        tokens, choices = np.nonzero(ids == expert)
-        y[tokens, choices] = x[tokens].astype(np.float64) @ in_float64(weight[int(expert)]).T
+def _by_expert(rows: Array, weight: Any, ids: Array) -> Array:
+    """`rows [M, top_k, K]`, each times the weight of its id."""
+    y = np.zeros((*ids.shape, weight.shape[1]), rows.dtype, like=rows)
+    if isinstance(rows, np.ndarray):  # A whole stack in float64 might not fit in memory.
+        for expert in np.unique(ids[ids >= 0]):
+            y[ids == expert] = rows[ids == expert] @ in_float64(weight[int(expert)]).T
+        return y
+    for expert, matrix in enumerate(weight):
+        if getattr(ids, "has_values", False):
+            y[ids == expert] = rows[ids == expert] @ matrix.T
+        else:
+            y = np.where((ids == expert)[..., None], rows @ matrix.T, y)
     return y
 
 
-def _moe_reference(
+def _formula(x: Array, weight: Any, ids: Array) -> Array:
+    return _by_expert(np.broadcast_to(x[:, None], (*ids.shape, x.shape[1])), weight, ids)
+
+
+def _moe_formula(
     x: Array, gate_up: Any, down: Any, ids: Array, weights: Array, *, activation: str = "silu"
-) -> Array:
-    gate, up = np.split(_reference(x, gate_up, ids).reshape(ids.size, gate_up.shape[1]), 2, axis=1)
-    each = _reference(activations.reference(gate, activation) * up, down, ids.reshape(-1, 1))
-    shares = np.where(ids >= 0, weights.astype(np.float64), 0)
-    return np.asarray((each.reshape(*ids.shape, x.shape[1]) * shares[..., None]).sum(axis=1))
+) -> Any:
+    both, inner = _formula(x, gate_up, ids), down.shape[2]
+    each = _by_expert(activations.formula(both[..., :inner], activation) * both[..., inner:], down, ids)
+    return np.sum(each * np.where(ids >= 0, weights, 0)[..., None], 1)
+
+
+def _moe_reference(x: Array, gate_up: Any, down: Any, ids: Array, weights: Array, **options: Any) -> Any:
+    return _moe_formula(in_float64(x), gate_up, down, ids, in_float64(weights), **options)
 
 
 def _stacks(call: Call) -> dict[str, Any]:
@@ -109,7 +125,9 @@ def _check_moe_ids(x: Array, gate_up: Any, down: Any, ids: Array, *_: Any, **__:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    reference=lambda x, weight, ids: _formula(in_float64(x), weight, ids),
+    packed=("weight",),
     cost=_cost,
     samples=_samples,
     regimes=REGIMES,
@@ -126,7 +144,9 @@ def expert_linear(x: Any, weight: Any, ids: Any) -> Problem:
 
 
 @dispatch.define(
+    formula=_moe_formula,
     reference=_moe_reference,
+    packed=("gate_up", "down"),
     cost=_cost,
     samples=_moe_samples,
     regimes=REGIMES,

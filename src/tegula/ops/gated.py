@@ -8,9 +8,9 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula import dispatch
-from tegula.compiler import semantics
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
+from tegula.dispatch.sharding import along
 from tegula.ops import activations, contracts, pointwise, tile_kernel
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
@@ -19,26 +19,22 @@ from tegula.runtime.arrays import Spec
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def _reference(gate: Array, up: Array, *, activation: str = "silu") -> Array:
-    return np.asarray(activations.reference(gate.astype(np.float64), activation) * up.astype(np.float64))
+def _formula(gate: Array, up: Array, *, activation: str) -> Array:
+    return activations.formula(gate, activation) * up
 
 
-def _slope_reference(x: Array, activation: str) -> Array:
+def _slope_formula(x: Array, activation: str) -> Array:
     if activation == "relu":
-        return np.where(x <= 0, 0.0, 1.0)
+        return np.where(x <= 0, 0, np.ones_like(x))
     if activation == "gelu":
-        step = (1 + semantics.TRANSCENDENTALS["erf"](x / math.sqrt(2))) / 2
-        return np.asarray(step + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+        return (1 + activations.erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
     slope, cubic = (1.0, 0.0) if activation == "silu" else (_SLOPE, _CUBIC)
-    step = (1 + np.tanh(slope * (x + cubic * x**3) / 2)) / 2
-    return np.asarray(step + step * (1 - step) * slope * (x + 3 * cubic * x**3))
+    step = activations.sigmoid(slope * (x + cubic * x**3))
+    return step + step * (1 - step) * slope * (x + 3 * cubic * x**3)
 
 
-def _backward_reference(
-    grad: Array, gate: Array, up: Array, *, activation: str = "silu"
-) -> tuple[Array, Array]:
-    grad, gate, up = (array.astype(np.float64) for array in (grad, gate, up))
-    return grad * up * _slope_reference(gate, activation), _reference(gate, grad, activation=activation)
+def _backward_formula(grad: Array, gate: Array, up: Array, *, activation: str) -> tuple[Array, Array]:
+    return grad * up * _slope_formula(gate, activation), _formula(gate, grad, activation=activation)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -58,11 +54,12 @@ def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
     cost=lambda call: Cost(20 * call.sizes["N"], call.nbytes),
     samples=_samples,
     in_place=("gate", "up"),
     batched=("gate", "up"),
+    sharding=along("gate", "up", whole=0),
 )
 def gated(gate: Any, up: Any, *, activation: str = "silu") -> Problem:
     """`activation(gate) * up`, where the activation is "relu", "silu", "gelu" or "gelu_tanh"."""
@@ -72,12 +69,15 @@ def gated(gate: Any, up: Any, *, activation: str = "silu") -> Problem:
     return Problem({"N": gate.size}, {"y": Spec(gate.shape, gate.dtype)})
 
 
+@dispatch.gradient_of(gated, "gate", "up")
 @dispatch.define(
-    reference=_backward_reference,
+    formula=_backward_formula,
+    outputs=("grad_gate", "grad_up"),
     cost=lambda call: Cost(30 * call.sizes["N"], call.nbytes),
     samples=_backward_samples,
     in_place=("grad", "gate", "up"),
     batched=("grad", "gate", "up"),
+    sharding=along("grad", "gate", "up", whole=0),
 )
 def gated_backward(grad: Any, gate: Any, up: Any, *, activation: str = "silu") -> Problem:
     """The gradients of `gate` and `up`."""

@@ -1,23 +1,15 @@
 """Layer normalization over the last axis, and its backward."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Problem, Sampler
+from tegula.dispatch.sharding import along
 from tegula.ops import norms, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
-
-
-def _reference(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
-    return norms.reference(x, weight, bias, eps, is_centred=True)
-
-
-def _backward_reference(
-    grad: Array, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
-) -> norms.Gradients:
-    return norms.backward_reference(grad, x, weight, bias, eps, is_centred=True)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -33,14 +25,23 @@ def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     return (each | {"grad": draw.normal(each["x"].shape, each["x"].dtype)} for each in _samples(draw))
 
 
-@dispatch.define(reference=_reference, cost=norms.cost, samples=_samples, in_place=("x",), batched=("x",))
+@dispatch.define(
+    formula=functools.partial(norms.formula, is_centred=True),
+    cost=norms.cost,
+    samples=_samples,
+    in_place=("x",),
+    batched=("x",),
+    sharding=along("x", whole=1),
+)
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Problem:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
     return norms.problem(x, eps, weight=weight, bias=bias)
 
 
+@dispatch.gradient_of(layer_norm, "x", "weight", "bias")
 @dispatch.define(
-    reference=_backward_reference,
+    formula=functools.partial(norms.backward_formula, is_centred=True),
+    outputs=("grad_x", "grad_weight", "grad_bias"),
     cost=norms.cost,
     samples=_backward_samples,
     in_place=("grad", "x"),

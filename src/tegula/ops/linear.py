@@ -1,7 +1,7 @@
 """A linear layer, with its bias and activation fused."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,17 @@ import tegula.tile as ct
 from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch.sharding import PARTIAL, Way
 from tegula.ops import activations, contracts, epilogues, tile_kernel, views
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
+from tegula.ops.gated import gated_backward
+from tegula.ops.matmul import REGIMES, matmul, regime_of
 from tegula.ops.products import floats, integers
 from tegula.ops.products.method import Arrays, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.layout import PANEL
 from tegula.runtime.arrays import Spec
-
-REGIMES = ("decode", "few_rows", "prompt")
-PROMPT_ROWS = 32
-
-
-def in_float64(weight: Array | PackedWeight) -> Array:
-    return (weight.dequantize() if isinstance(weight, PackedWeight) else weight).astype(np.float64)
 
 
 def check_weight(name: str, weight: Any, x: Any) -> None:
@@ -34,22 +30,17 @@ def check_weight(name: str, weight: Any, x: Any) -> None:
         contracts.array(name, weight, UP_TO_FLOAT32 if x.dtype == np.float32 else [x.dtype.name])
 
 
-def regime_of(rows: int) -> Callable[[], str]:
-    return lambda: REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
+@epilogues.after
+def _formula(x: Array, weight: Array, bias: Array | None, *, activation: str | None) -> Array:
+    return activations.formula(x @ weight.T if bias is None else x @ weight.T + bias, activation)
 
 
-def _reference(
-    x: Array,
-    weight: Array | PackedWeight,
-    bias: Array | None = None,
-    *,
-    activation: str | None = None,
-    epilogue: Function = None,
-    operands: Operands = (),
-) -> Array:
-    y = x.astype(np.float64) @ in_float64(weight).T
-    y = activations.reference(y if bias is None else y + bias.astype(np.float64), activation)
-    return epilogues.reference(y, epilogue, operands)
+def _sharding(given: Mapping[str, Any], ranks: int) -> Iterator[Way]:
+    last = given["x"].ndim - 1
+    yield from ((axis, {"x": axis}) for axis in range(last))
+    yield last, {"weight": 0, "bias": 0}
+    if given["activation"] is None:
+        yield PARTIAL, {"x": last, "weight": 1, "bias": PARTIAL}
 
 
 def _cost(call: Call) -> Cost:
@@ -78,7 +69,15 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         yield {"x": draw.floats((40, 96)), "weight": weight} | epilogues.sample(draw, (40, 515))
 
 
-@dispatch.define(reference=_reference, cost=_cost, samples=_samples, regimes=REGIMES, batched=("x",))
+@dispatch.define(
+    formula=_formula,
+    cost=_cost,
+    samples=_samples,
+    regimes=REGIMES,
+    batched=("x",),
+    packed=("weight",),
+    sharding=_sharding,
+)
 def linear(
     x: Any,
     weight: Any,
@@ -106,6 +105,28 @@ def linear(
     regime = regime_of(rows)
     sizes, y = {"M": rows, "N": columns, "K": depth}, Spec((*x.shape[:-1], columns), x.dtype)
     return epilogues.checked(Problem(sizes, {"y": y}, regime), epilogue, operands)
+
+
+@dispatch.gradient_of(linear, "x", "weight", "bias")
+def _gradients(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Any,
+    *,
+    activation: str | None,
+    wanted: Collection[str],
+    **_: Any,
+) -> tuple[Array | None, ...]:
+    if activation:
+        grad = gated_backward(grad, linear(x, weight, bias), np.ones_like(grad), activation=activation)[0]
+    rows, inputs = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (grad, x))
+    working = np.promote_types(f"f{x.itemsize}", np.float32)
+    return (
+        matmul(rows, weight.astype(x.dtype, copy=False)).reshape(x.shape) if "x" in wanted else None,
+        matmul(rows.T, inputs) if "weight" in wanted else None,
+        np.sum(rows, 0, working) if "bias" in wanted else None,
+    )
 
 
 @ct.kernel

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,26 @@ from tegula import dispatch
 from tegula.compiler.ir import GRID_RANK
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch.sharding import PARTIAL, Way
 from tegula.ops import activations, contracts, epilogues, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
-from tegula.ops.linear import REGIMES, regime_of
 from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
 from tegula.runtime.arrays import Spec
 
+REGIMES = ("decode", "few_rows", "prompt")
+PROMPT_ROWS = 32
 
-def _reference(a: Array, b: Array, *, epilogue: Function = None, operands: Operands = ()) -> Array:
-    return epilogues.reference(np.asarray(a.astype(np.float64) @ b.astype(np.float64)), epilogue, operands)
+
+def regime_of(rows: int) -> Callable[[], str]:
+    return lambda: REGIMES[(rows > 1) + (rows >= PROMPT_ROWS)]
+
+
+def _sharding(given: Mapping[str, Any], ranks: int) -> Iterator[Way]:
+    if (last := given["a"].ndim - 1) and given["b"].ndim == 2:
+        yield from ((axis, {"a": axis}) for axis in range(last))
+        yield last, {"b": 1}
+        yield PARTIAL, {"a": last, "b": 0}
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -39,10 +49,11 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=epilogues.after(np.matmul),
     cost=lambda call: Cost(2 * math.prod(call.sizes.values()), call.nbytes),
     samples=_samples,
     regimes=REGIMES,
+    sharding=_sharding,
 )
 def matmul(a: Any, b: Any, *, epilogue: Function = None, operands: Operands = ()) -> Problem:
     """`a @ b`. Leading axes broadcast, and a vector counts as one row of `a` or one column of `b`."""

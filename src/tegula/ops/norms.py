@@ -1,7 +1,7 @@
 """What the RMS and layer norms share. They differ only in whether a row is centred first."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,31 +23,28 @@ _SUM_WIDTH, _LINE = 256, 16
 
 
 def _mean(x: Array) -> Array:
-    return np.asarray(np.sum(x, axis=-1, keepdims=True) / max(1, x.shape[-1]))
+    return cast(Array, np.mean(x, -1, keepdims=True))
 
 
 def _standardized(x: Array, eps: float, is_centred: bool) -> tuple[Array, Array]:
-    x = x.astype(np.float64)
     x = x - _mean(x) if is_centred else x
     deviation = np.sqrt(_mean(x * x) + eps)
     return x / deviation, deviation
 
 
-def reference(x: Array, weight: Array | None, bias: Array | None, eps: float, *, is_centred: bool) -> Array:
+def formula(x: Array, weight: Array | None, bias: Array | None, eps: float, *, is_centred: bool) -> Array:
     y = _standardized(x, eps, is_centred)[0]
-    y = y if weight is None else y * weight.astype(np.float64)
-    return y if bias is None else y + bias.astype(np.float64)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
 
 
-def backward_reference(
+def backward_formula(
     grad: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, *, is_centred: bool
 ) -> Gradients:
-    (unit, deviation), grad = _standardized(x, eps, is_centred), grad.astype(np.float64)
-    pull = grad if weight is None else grad * weight.astype(np.float64)
+    (unit, deviation), pull = _standardized(x, eps, is_centred), grad if weight is None else grad * weight
     grad_x: Array = (pull - unit * _mean(pull * unit) - (_mean(pull) if is_centred else 0)) / deviation
-    leading = tuple(range(x.ndim - 1))
-    pairs = ((grad * unit, weight), (grad, bias))
-    return grad_x, *(None if gain is None else terms.sum(leading) for terms, gain in pairs)
+    pairs, leading = ((grad * unit, weight), (grad, bias)), tuple(range(x.ndim - 1))
+    return grad_x, *(None if gain is None else np.sum(terms, leading) for terms, gain in pairs)
 
 
 def cost(call: Call) -> Cost:

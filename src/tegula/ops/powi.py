@@ -18,11 +18,8 @@ _LARGEST_IN_FLOAT32 = 32
 _LARGEST = 2**31 - 2
 
 
-def _reference(grad: Array, x: Array, exponent: int) -> Array:
-    if exponent == 0:
-        return np.zeros(x.shape)
-    with np.errstate(all="ignore"):
-        return np.asarray(grad.astype(np.float64) * (exponent * x.astype(np.float64) ** (exponent - 1)))
+def _formula(grad: Array, x: Array, exponent: int) -> Array:
+    return grad * (exponent * x ** (exponent - 1)) if exponent else np.zeros_like(x)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -35,7 +32,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
     cost=lambda call: Cost(2 * call.sizes["N"] * (1 + call.arguments["exponent"].bit_length()), call.nbytes),
     samples=_samples,
     in_place=("grad", "x"),

@@ -9,27 +9,27 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Problem, Sampler
+from tegula.dispatch.sharding import along
 from tegula.ops import contracts, norms, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece
 from tegula.runtime.arrays import Spec
 
 
-def _reference(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-    return norms.reference(x, weight, None, eps, is_centred=False)
+def _formula(x: Array, weight: Array | None, eps: float) -> Array:
+    return norms.formula(x, weight, None, eps, is_centred=False)
 
 
 def _added_reference(
     x: Array, residual: Array, weight: Array | None = None, eps: float = 1e-6
 ) -> tuple[Array, Array]:
+    """What is normalized is the rounded sum."""
     total = x.astype(np.float64) + residual.astype(np.float64)
-    return _reference(total.astype(x.dtype), weight, eps), total
+    return rms_norm.definition.reference(total.astype(x.dtype), weight, eps), total
 
 
-def _backward_reference(
-    grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6
-) -> norms.Gradients:
-    return norms.backward_reference(grad, x, weight, None, eps, is_centred=False)[:2]
+def _backward_formula(grad: Array, x: Array, weight: Array | None, eps: float) -> norms.Gradients:
+    return norms.backward_formula(grad, x, weight, None, eps, is_centred=False)[:2]
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -44,18 +44,28 @@ def _samples_with(name: str, draw: Sampler) -> Iterator[dict[str, Any]]:
     return (each | {name: draw.normal(each["x"].shape, each["x"].dtype)} for each in _samples(draw))
 
 
-@dispatch.define(reference=_reference, cost=norms.cost, samples=_samples, in_place=("x",), batched=("x",))
+@dispatch.define(
+    formula=_formula,
+    cost=norms.cost,
+    samples=_samples,
+    in_place=("x",),
+    batched=("x",),
+    sharding=along("x", whole=1),
+)
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Problem:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
     return norms.problem(x, eps, weight=weight)
 
 
 @dispatch.define(
+    formula=lambda x, residual, *rest: (_formula(x + residual, *rest), x + residual),
     reference=_added_reference,
+    outputs=("y", "total"),
     cost=norms.cost,
     samples=lambda draw: _samples_with("residual", draw),
     in_place=("x", "residual"),
     batched=("x", "residual"),
+    sharding=along("x", "residual", whole=1),
 )
 def add_rms_norm(x: Any, residual: Any, weight: Any = None, eps: float = 1e-6) -> Problem:
     """Gives `rms_norm(x + residual, weight, eps)` and `x + residual`."""
@@ -64,8 +74,10 @@ def add_rms_norm(x: Any, residual: Any, weight: Any = None, eps: float = 1e-6) -
     return Problem(sizes, dict.fromkeys(("y", "total"), Spec(x.shape, x.dtype)))
 
 
+@dispatch.gradient_of(rms_norm, "x", "weight")
 @dispatch.define(
-    reference=_backward_reference,
+    formula=_backward_formula,
+    outputs=("grad_x", "grad_weight"),
     cost=norms.cost,
     samples=lambda draw: _samples_with("grad", draw),
     in_place=("grad", "x"),

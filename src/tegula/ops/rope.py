@@ -1,7 +1,7 @@
 """Rotary position embedding, and its backward."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,23 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch.sharding import Way
 from tegula.ops import activations, contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.runtime.arrays import Spec
 
 
-def _reference(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
-    y, half = x.astype(np.float64), cos.shape[-1]
-    first, second = (
-        (np.s_[..., 0 : 2 * half : 2], np.s_[..., 1 : 2 * half : 2])
-        if interleaved
-        else (np.s_[..., :half], np.s_[..., half : 2 * half])
-    )
-    turned = (y[first] + 1j * y[second]) * (cos.astype(np.float64) + 1j * sin.astype(np.float64))
-    y[first], y[second] = turned.real, turned.imag
-    return y
+def _formula(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    half = cos.shape[-1]
+    turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else (turned[..., :half], turned[..., half:])
+    pairs = np.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return np.concatenate([pairs.reshape(turned.shape), rest], -1)
 
 
-def _backward_reference(grad: Array, x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
-    return _reference(grad, cos, -sin.astype(np.float64), interleaved=interleaved)
+def _sharding(given: Mapping[str, Any], ranks: int) -> Iterator[Way]:
+    rank, tables = given["x"].ndim, given["cos"].shape
+    return ((axis, {"x": axis}) for axis in range(rank - 1) if ((1,) * rank + tables)[axis - rank] == 1)
 
 
 def _cost(call: Call) -> Cost:
@@ -54,7 +52,7 @@ def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     return (each | {"grad": each["x"][::-1]} for each in _samples(draw))
 
 
-@dispatch.define(reference=_reference, cost=_cost, samples=_samples, in_place=("x",))
+@dispatch.define(formula=_formula, cost=_cost, samples=_samples, in_place=("x",), sharding=_sharding)
 def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     """Rotates the first R features of `x [..., S, D]` by tables `[..., S, R/2]`, which broadcast.
 
@@ -73,7 +71,13 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     return Problem(sizes, {"y": Spec(x.shape, x.dtype)})
 
 
-@dispatch.define(reference=_backward_reference, cost=_cost, samples=_backward_samples, in_place=("grad", "x"))
+@dispatch.gradient_of(rope, "x")
+@dispatch.define(
+    formula=lambda grad, x, cos, sin, **options: _formula(grad, cos, -sin, **options),
+    cost=_cost,
+    samples=_backward_samples,
+    in_place=("grad", "x"),
+)
 def rope_backward(grad: Any, x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Problem:
     """The gradient of `x`, which is `grad` rotated back. The tables count as constants."""
     forward = rope.definition.contract(x, cos, sin, interleaved=interleaved)

@@ -12,15 +12,14 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Cost, InvalidCall, Problem, Sampler
 from tegula.ops import activations, contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS
+from tegula.ops.softmax import normalized
 from tegula.runtime.arrays import Spec
 
 
-def _reference(logits: Array, top_k: int, *, normalize: bool = True) -> tuple[Array, Array]:
-    wide = logits.astype(np.float64)
-    ids = np.argsort(-wide, axis=-1, kind="stable")[..., :top_k]
-    odds = np.exp(wide - wide.max(axis=-1, keepdims=True))
-    chosen = np.take_along_axis(odds, ids, axis=-1)
-    return chosen / (chosen if normalize else odds).sum(axis=-1, keepdims=True), ids
+def _formula(logits: Array, top_k: int, *, normalize: bool) -> tuple[Array, Array]:
+    ids = np.argsort(-logits, -1, kind="stable")[..., :top_k]
+    chosen = np.take_along_axis(normalized(logits, -1), ids, -1)
+    return chosen / np.sum(chosen, -1, keepdims=True) if normalize else chosen, ids
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -30,7 +29,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    outputs=("weights", "ids"),
     cost=lambda call: Cost(call.sizes["M"] * call.sizes["E"] * (20 + 3 * call.sizes["top_k"]), call.nbytes),
     samples=_samples,
     batched=("logits",),

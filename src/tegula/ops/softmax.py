@@ -10,22 +10,23 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem, Sampler
+from tegula.dispatch.formulas import primitive
+from tegula.dispatch.sharding import along
 from tegula.ops import contracts, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece, Row
 from tegula.runtime.arrays import Spec
 
 
-def reference(x: Array) -> Array:
-    x = x.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        powers = np.exp(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+@primitive("softmax")
+def normalized(x: Array, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
-def _backward_reference(grad: Array, x: Array, *, y: Array | None = None) -> Array:
-    grad, y = grad.astype(np.float64), reference(x) if y is None else y.astype(np.float64)
-    return np.asarray(y * (grad - np.sum(grad * y, axis=-1, keepdims=True)))
+def _backward_formula(grad: Array, x: Array, *, y: Array | None) -> Array:
+    y = normalized(x, -1) if y is None else y
+    return y * (grad - np.sum(grad * y, -1, keepdims=True))
 
 
 def _cost(call: Call) -> Cost:
@@ -45,22 +46,35 @@ def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         x = sample["x"]
         yield {"grad": draw.normal(x.shape, x.dtype), "x": x}
         if place < len(FLOATS):
-            yield {"grad": draw.normal(x.shape, x.dtype), "x": x, "y": reference(x).astype(x.dtype)}
+            yield {
+                "grad": draw.normal(x.shape, x.dtype),
+                "x": x,
+                "y": softmax.definition.reference(x).astype(x.dtype),
+            }
 
 
-@dispatch.define(reference=reference, cost=_cost, samples=_samples, in_place=("x",), batched=("x",))
+@dispatch.define(
+    formula=lambda x: normalized(x, -1),
+    cost=_cost,
+    samples=_samples,
+    in_place=("x",),
+    batched=("x",),
+    sharding=along("x", whole=1),
+)
 def softmax(x: Any) -> Problem:
     """`exp(x) / sum(exp(x))`, over the last axis. A row with NaN, +inf, or nothing but -inf gives NaNs."""
     x = contracts.array("x", x, FLOATS, min_rank=1)
     return Problem(rows.sizes(x), {"y": Spec(x.shape, x.dtype)})
 
 
+@dispatch.gradient_of(softmax, "x")
 @dispatch.define(
-    reference=_backward_reference,
+    formula=_backward_formula,
     cost=_cost,
     samples=_backward_samples,
     in_place=("grad", "x", "y"),
     batched=("grad", "x", "y"),
+    sharding=along("grad", "x", "y", whole=1),
 )
 def softmax_backward(grad: Any, x: Any, *, y: Any = None) -> Problem:
     """The gradient of `x`. Given the forward's result as `y`, it reads that instead of `x`."""

@@ -15,6 +15,7 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem, Sampler
+from tegula.dispatch.formulas import in_float64
 from tegula.ops import contracts, loading, summation, tile_kernel
 from tegula.ops.attention import contract, softmax
 from tegula.ops.attention.contract import FEATURES, Window, attention
@@ -30,15 +31,22 @@ _LEAST_BLOCKS = 8
 _SUMMED_ROWS, _RUNS_A_SHARE = 64, 8
 
 
+def _formula(grad: Array, q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array, Array]:
+    def summed(x: Array) -> Any:
+        return np.sum(x.reshape(*k.shape[:2], q.shape[1] // k.shape[1], *x.shape[2:]), 2)
+
+    keys, values = (contract.for_each_query_head(q, x, options["lengths"]) for x in (k, v))
+    (weights, slopes), pulls = contract.weights_of(q, k, **options), grad @ values.mT
+    changes = weights * (pulls - np.sum(weights * pulls, -1, keepdims=True)) * slopes
+    return changes @ keys, summed(changes.mT @ q), summed(weights.mT @ grad)
+
+
 def _reference(grad: Array, q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array, Array]:
-    grad, q, k, v = (x.astype(np.float64) for x in (grad, q, k, v))
     dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
-    for queries, keys, weights, slopes in contract.heads_of(q, k, **options):
-        pulls = grad[queries] @ v[keys].T
-        changes = weights * (pulls - (weights * pulls).sum(axis=1, keepdims=True)) * slopes
-        dq[queries] = changes @ k[keys]
-        dk[keys] += changes.T @ q[queries]
-        dv[keys] += weights.T @ grad[queries]
+    for queries, keys, own in contract.heads_of(q, k, options):
+        found = _formula(*map(in_float64, (grad[queries], q[queries], k[keys], v[keys])), **own)
+        for total, place, part in zip((dq, dk, dv), (queries, keys, keys), found, strict=True):
+            total[place] += part
     return dq, dk, dv
 
 
@@ -72,8 +80,12 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     }
 
 
+@dispatch.gradient_of(attention, "q", "k", "v")
 @dispatch.define(
+    formula=_formula,
     reference=_reference,
+    outputs=("dq", "dk", "dv"),
+    sharding=contract.sharding,
     cost=lambda call: Cost(2.5 * contract.cost(call).flops, call.nbytes),
     samples=_samples,
     check_values=_check_lengths,

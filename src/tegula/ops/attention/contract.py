@@ -1,15 +1,18 @@
 """What `attention` means and costs."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch.formulas import in_float64
+from tegula.dispatch.sharding import Way
 from tegula.ops import contracts
 from tegula.ops.contracts import FLOATS, INTEGERS, UP_TO_FLOAT32
+from tegula.ops.softmax import normalized
 from tegula.runtime.arrays import Spec
 
 FEATURES = ("mask", "causal", "window", "softcap", "alibi", "lengths")
@@ -17,55 +20,16 @@ DECODE_QUERIES = 4
 Window = tuple[int | None, int | None] | None
 
 
-class Head(NamedTuple):
-    queries: tuple[int, int]
-    keys: tuple[int, int, slice]
-    weights: Array
-    slopes: Any
-    """The derivative of each score by its product of a query and a key."""
+def for_each_query_head(q: Array, x: Array, lengths: Array | None) -> Array:
+    """Keys or values. Unused slots may hold NaNs, which a weight of zero would let through."""
+    if lengths is not None:
+        x = np.where(np.arange(x.shape[2], like=x)[:, None] < lengths[:, None, None, None], x, 0)
+    return np.repeat(x, q.shape[1] // x.shape[1], 1)
 
 
-def heads_of(
+def weights_of(
     q: Array,
     k: Array,
-    mask: Array | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window = None,
-    softcap: float | None = None,
-    alibi: Array | None = None,
-    lengths: Array | None = None,
-) -> Iterator[Head]:
-    """Each head's softmax weights in float64, with its places in `q` and in `k`."""
-    batches, heads, queries, size = q.shape
-    left, right = (np.inf if side is None else side for side in window or (None, None))
-    for batch, head in np.ndindex(batches, heads):
-        length = k.shape[2] if lengths is None else int(lengths[batch])
-        keys = batch, head // (heads // k.shape[1]), slice(length)
-        slopes: Any = size**-0.5 if scale is None else scale
-        scores = q[batch, head].astype(np.float64) @ k[keys].astype(np.float64).T * slopes
-        distance = np.arange(length) - (np.arange(queries)[:, None] + length - queries)
-        if softcap is not None:
-            scores = softcap * np.tanh(scores / softcap)
-            slopes *= 1 - (scores / softcap) ** 2
-        if alibi is not None:
-            scores += float(alibi[head]) * distance
-        if mask is not None:
-            own = np.broadcast_to(mask, (batches, heads, queries, k.shape[2]))[batch, head, :, :length]
-            scores = np.where(own, scores, -np.inf) if own.dtype == bool else scores + own.astype(np.float64)
-        scores = np.where(
-            (distance >= -left) & (distance <= (min(0, right) if causal else right)), scores, -np.inf
-        )
-        peak = scores.max(axis=1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
-        total = weights.sum(axis=1, keepdims=True)
-        yield Head((batch, head), keys, weights / np.where(total == 0, 1, total), slopes)
-
-
-def reference(
-    q: Array,
-    k: Array,
-    v: Array,
     *,
     mask: Array | None = None,
     causal: bool = False,
@@ -74,11 +38,62 @@ def reference(
     softcap: float | None = None,
     alibi: Array | None = None,
     lengths: Array | None = None,
-) -> Array:
+) -> tuple[Array, Any]:
+    """The softmax's weights, and the derivative of each score by its product of a query and a key."""
+    (queries, size), keys = q.shape[2:], np.arange(k.shape[2], like=q)
+    length = k.shape[2] if lengths is None else lengths.astype(np.int64)[:, None, None, None]
+    distance = keys - (np.arange(queries, like=q)[:, None] + length - queries)
+    slopes: Any = size**-0.5 if scale is None else scale
+    scores = q @ for_each_query_head(q, k, lengths).mT * slopes
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+        slopes = slopes * (1 - (scores / softcap) ** 2)
+    if alibi is not None:
+        scores = scores + alibi[:, None, None] * distance
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    (left, right), seen = window or (None, None), keys < length
+    for side, limit in ((-distance, left), (distance, 0 if causal else right)):
+        seen = seen if limit is None else seen & (side <= limit)
+    scores = np.where(seen, scores, -np.inf)
+    has_keys = np.any(scores != -np.inf, -1, keepdims=True)
+    return normalized(np.where(has_keys, scores, 0), -1) * has_keys, slopes
+
+
+def formula(q: Array, k: Array, v: Array, **options: Any) -> Array:
+    return weights_of(q, k, **options)[0] @ for_each_query_head(q, v, options.get("lengths"))
+
+
+def heads_of(q: Array, k: Array, options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+    """Each head's place in `q` and in `k`, and its options. All the scores at once might not fit in memory."""
+    mask, alibi, lengths = (options.get(name) for name in ("mask", "alibi", "lengths"))
+    for batch, head in np.ndindex(q.shape[:2]):
+        used = slice(None if lengths is None else int(lengths[batch]))
+        own: dict[str, Any] = {
+            "lengths": None,
+            "alibi": None if alibi is None else in_float64(alibi[head, None]),
+        }
+        if mask is not None:
+            own["mask"] = in_float64(np.broadcast_to(mask, (*q.shape[:3], k.shape[2]))[batch, head, :, used])
+        shared = head // (q.shape[1] // k.shape[1])
+        yield (batch, head, None, None), (batch, shared, None, None, used), {**options, **own}
+
+
+def reference(q: Array, k: Array, v: Array, **options: Any) -> Array:
     y = np.zeros((*q.shape[:3], v.shape[3]))
-    for head in heads_of(q, k, mask, causal, scale, window, softcap, alibi, lengths):
-        y[head.queries] = head.weights @ v[head.keys].astype(np.float64)
+    for queries, keys, own in heads_of(q, k, options):
+        y[queries] = formula(*map(in_float64, (q[queries], k[keys], v[keys])), **own)
     return y
+
+
+def sharding(given: Mapping[str, Any], ranks: int) -> Iterator[Way]:
+    mask = given["mask"]
+    spread = (1,) * 4 if mask is None else (1,) * (4 - mask.ndim) + mask.shape
+    for axis, role in enumerate(("lengths", "alibi")):
+        # Uneven shards would part queries from the keys that they share.
+        if given["k"].shape[axis] % ranks == 0:
+            own = {"mask": axis - 4 + mask.ndim} if spread[axis] > 1 else {}
+            yield axis, dict.fromkeys(("grad", "q", "k", "v"), axis) | {role: 0} | own
 
 
 def _check_lengths(q: Array, k: Array, v: Array, *, lengths: Array | None = None, **_: Any) -> None:
@@ -142,7 +157,9 @@ def check_scoring(q: Spec, scale: Any, window: Any, softcap: Any, alibi: Any) ->
 
 
 @dispatch.define(
+    formula=formula,
     reference=reference,
+    sharding=sharding,
     cost=cost,
     samples=_samples,
     regimes=("decode", "prompt"),

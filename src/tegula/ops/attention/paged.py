@@ -15,15 +15,16 @@ from tegula.ops.contracts import FLOATS, INTEGERS, UP_TO_FLOAT32
 from tegula.runtime.arrays import Spec
 
 
-def _reference(
-    q: Array, k_cache: Array, v_cache: Array, block_table: Array, lengths: Array, **options: Any
-) -> Array:
-    y = np.zeros((*q.shape[:3], v_cache.shape[3]))
-    for batch, length in enumerate(lengths):
-        page, place = np.divmod(np.arange(int(length)), k_cache.shape[1])
-        k, v = (cache[block_table[batch, page], place].swapaxes(0, 1)[None] for cache in (k_cache, v_cache))
-        y[batch] = contract.reference(q[batch][None], k, v, causal=True, **options)[0]
-    return y
+def _on_pages(dense: Callable[..., Array]) -> Callable[..., Array]:
+    def paged(
+        q: Array, k_cache: Array, v_cache: Array, block_table: Array, lengths: Array, **options: Any
+    ) -> Array:
+        blocks = np.clip(block_table.astype(np.int64), 0, k_cache.shape[0] - 1)
+        shape = blocks.shape[0], blocks.shape[1] * k_cache.shape[1]
+        k, v = (np.swapaxes(x[blocks].reshape(*shape, *x.shape[2:]), 1, 2) for x in (k_cache, v_cache))
+        return dense(q, k, v, causal=True, lengths=lengths, **options)
+
+    return paged
 
 
 def _check_pages(
@@ -64,7 +65,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_on_pages(contract.formula),
+    reference=_on_pages(contract.reference),
     cost=_cost,
     samples=_samples,
     regimes=("decode", "prompt"),

@@ -87,7 +87,7 @@ def taps(weight: Array, axes: list[Axis], plane: tuple[int, ...]) -> Iterator[tu
             slice(t * axis.dilation, t * axis.dilation + (count - 1) * axis.stride + 1, axis.stride)
             for t, axis, count in zip(tap, axes, plane, strict=True)
         )
-        yield weight[..., tap[0], tap[1]].astype(np.float64), (..., *places)
+        yield weight[..., tap[0], tap[1]], (..., *places)
 
 
 def grouped(array: Array, axis: int, groups: int) -> Array:
@@ -98,7 +98,7 @@ def grouped(array: Array, axis: int, groups: int) -> Array:
 def with_bias(y: Array, bias: Array | None) -> Array:
     """Merges the groups of `y [..., G, C, H, W]`."""
     y = y.reshape(*y.shape[:-4], y.shape[-4] * y.shape[-3], *y.shape[-2:])
-    return y if bias is None else y + bias.astype(np.float64)[:, None, None]
+    return y if bias is None else y + bias[:, None, None]
 
 
 def sample(

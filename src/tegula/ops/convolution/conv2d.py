@@ -8,6 +8,7 @@ import numpy as np
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.dispatch.formulas import primitive
 from tegula.ops import contracts, epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.convolution import contract, kernels, planar, single_tap, winograd
@@ -38,26 +39,24 @@ def _plane(x: Any, weight: Any, axes: list[Axis], padding: Any) -> list[int]:
     ]
 
 
-def _reference(
+@primitive("conv2d")
+def _correlated(
     x: Array,
     weight: Array,
-    bias: Array | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-    *,
-    epilogue: Function = None,
-    operands: Operands = (),
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
 ) -> Array:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
     plane = _plane(x, weight, axes, padding)
     margins = [(0, 0)] * (x.ndim - 2) + [(axis.padding, axis.padding + 1) for axis in axes]
-    padded = grouped(np.pad(x.astype(np.float64), margins), -3, groups)
+    padded = grouped(np.pad(x, margins), -3, groups)
     y = np.zeros((*x.shape[:-3], groups, len(weight) // groups, *plane))
     for tap, window in contract.taps(grouped(weight, 0, groups), axes, tuple(plane)):
         y += np.einsum("goc,...gchw->...gohw", tap, padded[window], optimize=True)
-    return epilogues.reference(contract.with_bias(y, bias), epilogue, operands)
+    return contract.with_bias(y, bias)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -81,7 +80,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield sample((2, 35, 9, 11), (21, 35, 3, 3), 21, "float32", "channels-last", **fused)
 
 
-@dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
+@dispatch.define(formula=epilogues.after(_correlated), cost=contract.cost, samples=_samples)
 def conv2d(
     x: Any,
     weight: Any,

@@ -11,6 +11,7 @@ import numpy as np
 from tegula import dispatch
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.dispatch.formulas import primitive
 from tegula.ops import epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS
 from tegula.ops.convolution import contract, kernels
@@ -37,27 +38,24 @@ def _geometry(
     return axes, plane
 
 
-def _reference(
+@primitive("conv_transpose2d")
+def _scattered(
     x: Array,
     weight: Array,
-    bias: Array | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-    *,
-    epilogue: Function = None,
-    operands: Operands = (),
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
 ) -> Array:
     axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
     padded = (size + 2 * axis.padding for size, axis in zip(plane, axes, strict=True))
     y, image = np.zeros((*x.shape[:-3], groups, weight.shape[1], *padded)), grouped(x, -3, groups)
     for tap, window in contract.taps(grouped(weight, 0, groups), axes, x.shape[-2:]):
-        y[window] += np.einsum("gco,...gchw->...gohw", tap, image.astype(np.float64), optimize=True)
+        y[window] += np.einsum("gco,...gchw->...gohw", tap, image, optimize=True)
     top, left = (axis.padding for axis in axes)
-    y = contract.with_bias(y[..., top : top + plane[0], left : left + plane[1]], bias)
-    return epilogues.reference(y, epilogue, operands)
+    return contract.with_bias(y[..., top : top + plane[0], left : left + plane[1]], bias)
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
@@ -73,7 +71,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield sample((2, 6, 5, 4), (6, 5, 2, 2), 5, "float32", "channels-last", stride=2, **fused)
 
 
-@dispatch.define(reference=_reference, cost=contract.cost, samples=_samples)
+@dispatch.define(formula=epilogues.after(_scattered), cost=contract.cost, samples=_samples)
 def conv_transpose2d(
     x: Any,
     weight: Any,

@@ -18,21 +18,13 @@ _WIDTHS = range(1, 33)
 _CHANNELS, _STEPS = 8, 512
 
 
-def _reference(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    activation: str | None = None,
-    state: Array | None = None,
+def _formula(
+    x: Array, weight: Array, bias: Array | None, *, activation: str | None, state: Array | None
 ) -> tuple[Array, Array]:
     (batches, channels, length), width = x.shape, weight.shape[1]
-    x, weight = states.widened(x, weight)
-    history = np.concatenate([states.starting(state, (batches, channels, width - 1)), x], axis=2)
-    y = np.sum([weight[:, tap, None] * history[..., tap : tap + length] for tap in range(width)], axis=0)
-    if bias is not None:
-        y += bias.astype(np.float64)[:, None]
-    return activations.reference(y, activation), history[..., length:]
+    history = np.concatenate([states.starting(state, (batches, channels, width - 1), x), x], 2)
+    y: Any = sum(weight[:, tap, None] * history[..., tap : tap + length] for tap in range(width))
+    return activations.formula(y if bias is None else y + bias[:, None], activation), history[..., length:]
 
 
 def _cost(call: Call) -> Cost:
@@ -54,7 +46,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    outputs=states.OUTPUTS,
     cost=_cost,
     samples=_samples,
     regimes=states.REGIMES,

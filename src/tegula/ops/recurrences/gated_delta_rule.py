@@ -16,24 +16,18 @@ from tegula.ops.recurrences import states
 _MOST_COLUMNS = 128
 
 
-def _reference(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    *,
-    scale: float | None = None,
-    state: Array | None = None,
+def _formula(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, *, scale: float | None, state: Array | None
 ) -> tuple[Array, Array]:
-    q, k, v, g, beta = states.widened(q, k, v, g, beta)
-    batches, length, heads, size = q.shape
-    y, state = np.zeros(v.shape), states.starting(state, (batches, heads, size, v.shape[3]))
-    for step in range(length):
-        state = state * np.exp(g[:, step, :, None, None])
-        change = beta[:, step, :, None, None] * (v[:, step, :, None] - k[:, step, :, None] @ state)
-        state = state + k[:, step, ..., None] * change
-        y[:, step] = (q[:, step, :, None] @ state)[:, :, 0]
+    def step(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
+        state = state * np.exp(g[..., None, None])
+        state = state + k[..., None] * (beta[..., None, None] * (v[:, :, None] - k[:, :, None] @ state))
+        return (q[:, :, None] @ state)[:, :, 0], state
+
+    batches, _, heads, size = q.shape
+    y, state = states.scan(
+        step, states.starting(state, (batches, heads, size, v.shape[3]), v), v, q, k, v, g, beta
+    )
     return y * (size**-0.5 if scale is None else scale), state
 
 
@@ -61,7 +55,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    outputs=states.OUTPUTS,
     cost=_cost,
     samples=_samples,
     regimes=states.REGIMES,

@@ -14,32 +14,28 @@ from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
 
 
-def _reference(
+def _formula(
     u: Array,
     delta: Array,
     a: Array,
     b: Array,
     c: Array,
     *,
-    d: Array | None = None,
-    z: Array | None = None,
-    delta_bias: Array | None = None,
-    softplus: bool = False,
-    state: Array | None = None,
+    d: Array | None,
+    z: Array | None,
+    delta_bias: Array | None,
+    softplus: bool,
+    state: Array | None,
 ) -> tuple[Array, Array]:
-    u, delta, a, b, c = states.widened(u, delta, a, b, c)
-    if delta_bias is not None:
-        delta += delta_bias.astype(np.float64)
-    if softplus:
-        delta = np.logaddexp(delta, 0)
-    y, state = np.zeros(u.shape), states.starting(state, (len(u), *a.shape))
-    for step in range(u.shape[1]):
-        interval = delta[:, step, :, None]
-        state = np.exp(interval * a) * state + interval * u[:, step, :, None] * b[:, step, None]
-        y[:, step] = np.sum(state * c[:, step, None], axis=2)
-    if d is not None:
-        y += u * d.astype(np.float64)
-    return (y if z is None else y * activations.reference(z.astype(np.float64), "silu")), state
+    def step(state: Array, u: Array, delta: Array, b: Array, c: Array) -> tuple[Array, Array]:
+        state = np.exp(delta[..., None] * a) * state + (delta * u)[..., None] * b[:, None]
+        return np.sum(state * c[:, None], 2), state
+
+    delta = delta if delta_bias is None else delta + delta_bias
+    state = states.starting(state, (u.shape[0], *a.shape), u)
+    y, state = states.scan(step, state, u, u, np.logaddexp(delta, 0) if softplus else delta, b, c)
+    y = y if d is None else y + u * d
+    return y if z is None else y * activations.formula(z, "silu"), state
 
 
 def _cost(call: Call) -> Cost:
@@ -72,7 +68,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    outputs=states.OUTPUTS,
     cost=_cost,
     samples=_samples,
     regimes=states.REGIMES,

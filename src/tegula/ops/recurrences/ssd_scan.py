@@ -17,26 +17,19 @@ _SHORTEST_CHUNK, _LONGEST_CHUNK = 16, 32
 _MOST_ROWS, _ROWS_FOR_STEPS = 128, 16
 
 
-def _reference(
-    x: Array,
-    dt: Array,
-    a: Array,
-    b: Array,
-    c: Array,
-    *,
-    d: Array | None = None,
-    chunk_size: int | None = None,
-    state: Array | None = None,
+def _formula(
+    x: Array, dt: Array, a: Array, b: Array, c: Array, *, d: Array | None, state: Array | None, **_: Any
 ) -> tuple[Array, Array]:
-    x, dt, a, b, c = states.widened(x, dt, a, b, c)
-    batches, length, heads, size = x.shape
-    b, c = (np.repeat(each, heads // max(1, each.shape[2]), axis=2) for each in (b, c))
-    y, state = np.zeros(x.shape), states.starting(state, (batches, heads, size, b.shape[3]))
-    for step in range(length):
-        added = (dt[:, step, :, None] * x[:, step])[..., None] * b[:, step, :, None]
-        state = np.exp(dt[:, step] * a)[..., None, None] * state + added
-        y[:, step] = (state @ c[:, step, ..., None])[..., 0]
-    return (y if d is None else y + x * d.astype(np.float64)[:, None]), state
+    def step(state: Array, x: Array, dt: Array, b: Array, c: Array) -> tuple[Array, Array]:
+        state = np.exp(dt * a)[..., None, None] * state + (dt[..., None] * x)[..., None] * b[:, :, None]
+        return (state @ c[..., None])[..., 0], state
+
+    batches, heads, size = x.shape[0], *x.shape[2:]
+    b, c = (each if heads == 0 else np.repeat(each, heads // each.shape[2], 2) for each in (b, c))
+    y, state = states.scan(
+        step, states.starting(state, (batches, heads, size, b.shape[3]), x), x, x, dt, b, c
+    )
+    return y if d is None else y + x * d[:, None], state
 
 
 def _cost(call: Call) -> Cost:
@@ -65,7 +58,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
 
 
 @dispatch.define(
-    reference=_reference,
+    formula=_formula,
+    outputs=states.OUTPUTS,
     cost=_cost,
     samples=_samples,
     regimes=states.REGIMES,

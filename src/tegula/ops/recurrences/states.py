@@ -1,7 +1,7 @@
 """What the recurrences share: the rules of a state, two kernels for two precisions, and decays in a chunk."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tegula.ops.contracts import FLOATS
 from tegula.runtime import safety
 from tegula.runtime.arrays import Spec
 
+OUTPUTS = ("y", "state")
 REGIMES = ("step", "sequence")
 FEW_STEPS = 4
 """Up to here, taking one step after another beats a chunk's matrix products."""
@@ -43,13 +44,19 @@ def require_features(name: str, value: Spec) -> None:
         )
 
 
-def starting(state: Array | None, shape: tuple[int, ...]) -> Array:
-    """For references."""
-    return np.zeros(shape) if state is None else state.astype(np.float64)
+def starting(state: Array | None, shape: tuple[int, ...], like: Array) -> Array:
+    return np.zeros(shape, like.dtype, like=like) if state is None else state
 
 
-def widened(*arrays: Array) -> Iterator[Array]:
-    return (array.astype(np.float64) for array in arrays)
+def scan(
+    step: Callable[..., tuple[Array, Array]], state: Array, like: Array, *sequences: Array
+) -> tuple[Array, Array]:
+    """For formulas: the outputs of `step` along the second axis, in the shape of `like`, and the last state."""
+    outputs = []
+    for inputs in zip(*(np.swapaxes(x, 0, 1) for x in sequences), strict=True):
+        y, state = step(state, *inputs)
+        outputs.append(y)
+    return np.stack(outputs, 1) if outputs else like, state
 
 
 def register(op: Op, *, efficiency: float, bound: float = 1e-5, **declarations: Any) -> Callable[[Run], Run]:
