@@ -229,8 +229,8 @@ def test_torch_tensors_go_in_without_a_copy_and_come_back(toy, need, dtype):
     assert toy.op(x.detach(), out=out) is out
     assert torch.equal(out, 2 * x)
     assert seen == [x.data_ptr()] * 2
-    with pytest.raises(ValueError, match="the op has no derivative"):
-        toy.op(x).sum().backward()
+    toy.op(x).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 2))
     assert isinstance(toy.op(X.T.astype(dtype)), np.ndarray)
 
 

@@ -8,10 +8,12 @@ from torch.nn import functional
 from torch_models import error
 
 import tegula
+import tegula.torch
 from tegula import dispatch, ops, quant
+from tegula.dispatch.calls import mapped
+from tegula.dispatch.pytorch.arrays import unwrapped, wrapped
 from tegula.errors import ArgumentError
 from tegula.runtime.arrays import as_torch
-from tegula.torch import formulas, gradients
 
 IN_PLACE = ("affine_", "write_pages")
 DIFFERENTIABLE = [name for name in ops.__all__ if name not in IN_PLACE]
@@ -159,7 +161,12 @@ def test_fake_kernels_and_formulas_agree_with_each_op_on_its_samples(name, refer
                 **{k: x.double() if is_float(x) else x for k, x in call.items()}
             )
             bound.apply_defaults()
-            wanted = formulas.FORMULAS[name](*map(bound.arguments.get, gradients.parameters(op.definition)))
+            wanted = mapped(
+                unwrapped,
+                op.definition.formula(
+                    *wrapped(bound.args), **{k: wrapped(x) for k, x in bound.kwargs.items()}
+                ),
+            )
             for result, expected in zip(
                 results, wanted if isinstance(wanted, tuple) else (wanted,), strict=True
             ):
@@ -182,7 +189,9 @@ def test_gradients_match_finite_differences(name, home, references):
         results = getattr(home, name)(**call | dict(zip(roles, floats, strict=True)))
         return tuple(filter(is_float, results)) if isinstance(results, tuple) else results
 
-    assert torch.autograd.gradcheck(run, [call[role] for role in roles], fast_mode=True)
+    assert torch.autograd.gradcheck(
+        run, [call[role] for role in roles], fast_mode=True, check_forward_ad=True
+    )
 
 
 @pytest.mark.parametrize(("name", "constant"), [("attention", ("mask", "alibi")), ("rope", ("cos", "sin"))])
@@ -217,8 +226,6 @@ def test_a_call_that_would_lose_a_gradient_raises():
     for call in losing:
         with pytest.raises(ArgumentError, match="requires a gradient, which would be lost"):
             call()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ops.softmax(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 
 
 def test_changing_a_saved_tensor_in_place_is_noticed(references):

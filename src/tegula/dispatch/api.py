@@ -65,7 +65,7 @@ def define(
 ) -> Callable[[Callable[..., Problem]], Op]:
     """Makes an op of a contract: a function that checks descriptions of the arguments and gives a `Problem`.
 
-    `formula` is the op in NumPy, in the dtype that it is given, and `reference` computes the result in float64.
+    `formula` is the op in NumPy, in the dtype that it is given, and `reference` gives the result in float64.
     Either serves for the other. The other options are the fields of `Definition`.
     """
     if (either := formula or reference) is None:
@@ -82,7 +82,7 @@ def define(
         )
         for role in (*definition.mutates, *definition.in_place, *definition.batched, *definition.packed):
             require_known(f"argument of {own_name}", role, definition.signature.parameters)
-        registry.definitions[own_name] = definition
+        registry.add(definition)
 
         def slow(call: Call) -> costs.Cost:
             estimate: costs.Cost = least(call)
@@ -104,8 +104,8 @@ def define(
 def gradient_of(op: Any, *roles: str) -> Callable[[F], F]:
     """Marks an op, or NumPy code that calls ops, as giving the gradients of these arguments of `op`.
 
-    It takes the gradient of the result, or a tuple of them, and then the op's arguments. If it has a parameter
-    `wanted`, that names the gradients which are needed. Those of other arguments come from the formula.
+    It takes the gradient of the result, or a tuple of them, and then the op's arguments. A parameter `wanted`
+    gets the names of the gradients that are needed. Those of other arguments come from the formula.
     """
     definition = registry.definition_of(op)
     for role in roles:

@@ -1,7 +1,7 @@
 """A formula is an op written in NumPy. On float64 arrays it is the op's reference.
 
-It also runs on stand-ins for arrays, by NumPy's `__array_ufunc__` and `__array_function__`, which is how torch
-differentiates it. So it computes in the dtype that it is given, makes arrays with `like=`, and never converts one.
+It also runs on stand-ins for arrays, by `__array_ufunc__` and `__array_function__`, which is how torch
+differentiates it. So it computes in the dtype that it is given, makes arrays with `like=`, and converts none.
 """
 
 import functools

@@ -16,7 +16,7 @@ from tegula.dispatch import overrides, policies, pytorch, registry, running
 from tegula.dispatch.calls import describe, mapped
 from tegula.dispatch.plans import Plan, is_traced
 from tegula.dispatch.registry import Definition, Kernel
-from tegula.runtime import recording, symbolic, threads
+from tegula.runtime import recording, symbolic, threads, torch_internals
 from tegula.runtime.arrays import Spec, as_numpy, is_array, is_gpu_tensor, is_torch
 from tegula.runtime.device_arrays import DeviceArray, as_tensor, device_of, from_tensor, shadow_of
 from tegula.runtime.placeholders import Placeholder
@@ -48,6 +48,7 @@ class Op:
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.contract)
         self.definition, self.name = definition, definition.name
+        self.roles = tuple(definition.signature.parameters)
         self._plans = definition.plans
         self._circumstances = functools.partial(circumstances, definition)
         shared = [
@@ -79,7 +80,14 @@ class Op:
             parts += (*named, *named.values())
         plan = self._plans.get(key := call_key(parts))
         if plan is None:
-            if any(map(is_foreign, flat((arguments, out, *named.values())))):
+            for value in (values := flat((arguments, out, *named.values()))):
+                # A stand-in for an array, as in a formula that torch follows, makes the call in its own way.
+                if hasattr(type(value), "__tegula_op__"):
+                    options = {"out": out, "kernel": kernel, "expect": expect}
+                    return value.__tegula_op__(
+                        self, arguments, named | {k: x for k, x in options.items() if x is not None}
+                    )
+            if any(map(is_foreign, values)):
                 return self._call_converted(arguments, named, out, kernel, expect)
             plan = self._find_plan(key, parts, named)
         return plan.run(arguments, named, out)
@@ -132,7 +140,7 @@ class Op:
             sys.modules["torch"].autograd.graph.increment_version(tensors)
         if out is not None:
             return out
-        model = next(filter(is_array, originals), None)
+        model = next(filter(is_array, flat(originals)), None)
         by_view = {id(view): original for view, original in zip(values, originals, strict=True)}
 
         def restore(output: Any) -> Any:
@@ -176,7 +184,7 @@ def circumstances(definition: Definition) -> tuple[Any, ...]:
         _environment(_variable(definition.name)),
         _environment(_BACKEND),
         threads._chosen,
-        torch and torch._C._get_deterministic_algorithms(),
+        torch and torch_internals.are_algorithms_deterministic(),
         definition.generation,
     )
 

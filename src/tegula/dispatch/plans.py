@@ -75,7 +75,7 @@ class Plan:
         chosen = chosen if self._is_traced else tuning.settled(definition, chosen, bound, kernel)
         self.generation, self._policy = chosen.generation, chosen.receipt.policy
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
-        self._gives_torch = is_torch(next(filter(is_array, bound.values()), None))
+        self._gives_torch = is_torch(next(filter(is_array, leaves(bound).values()), None))
         self._outputs, self._keywords = running.written(definition, call), tuple(named)
         self._allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
         self._is_empty = running.is_empty(definition, call)

@@ -196,8 +196,25 @@ class Plugin(NamedTuple):
 
 
 definitions: dict[str, Definition] = {}
+_watchers: list[Callable[[Definition], None]] = []
 _plugins: list[Plugin] | None = None
 _loading = threading.RLock()
+
+
+def add(definition: Definition) -> None:
+    with _loading:
+        definitions[definition.name] = definition
+        for watcher in _watchers:
+            watcher(definition)
+
+
+def watch(watcher: Callable[[Definition], None]) -> None:
+    """Calls a function for every op, now and in future."""
+    known = all_definitions()
+    with _loading:
+        _watchers.append(watcher)
+        for definition in list(known.values()):
+            watcher(definition)
 
 
 def invalidate() -> None:

@@ -12,13 +12,17 @@ PATHS = {
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "any_requires_grad": "torch._C:_any_requires_grad",
     "are_algorithms_deterministic": "torch._C:_get_deterministic_algorithms",
+    "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "increment_versions": "torch._C:_increment_version",
     "is_alias_of": "torch._C:_is_alias_of",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "is_function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
     "leaves": "torch.utils._pytree:tree_leaves",
     "map_leaves": "torch.utils._pytree:tree_map",
+    "numpy": "torch._numpy",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
 }
 
@@ -45,6 +49,29 @@ def is_fx_tracing() -> bool:
     """Whether `make_fx`, or something built on it, is recording this thread's operators."""
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def is_pre_dispatch_tracing() -> bool:
+    """Such a tracer, as `torch.export` has, is not on the stack of dispatch modes."""
+    c = sys.modules["torch"]._C
+    return bool(c._dispatch_tls_is_dispatch_key_included(c.DispatchKey.PreDispatch))
+
+
+def is_python_dispatch_enabled() -> bool:
+    """Whether modes and subclasses get to see operators."""
+    c = sys.modules["torch"]._C
+    return not c._dispatch_tls_is_dispatch_key_excluded(c.DispatchKey.Python)
+
+
+def below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
+    """Passes a call on from an operator's Autograd kernel."""
+    c = sys.modules["torch"]._C
+    with c._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & c._after_autograd_keyset, *arguments)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
 
 
 def tracing_keys() -> int:

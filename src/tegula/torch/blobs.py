@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tegula import ops
+from tegula import ops  # noqa: F401  It registers the fast way to decode.
 from tegula.compiler.semantics import Array
+from tegula.dispatch import formulas
 from tegula.errors import ArgumentError, CheckpointError
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.formats.base import dtype_named
@@ -75,11 +76,7 @@ def weight_in(blob: Tensor, description: str) -> PackedWeight:
 
 
 def decode(weight: PackedWeight) -> Tensor:
-    """The weights as float32. Gathering every row is many times faster than NumPy's decoding."""
-    result, rows = torch.empty(weight.shape, dtype=torch.float32, device="cpu"), np.arange(weight.shape[-2])
-    for index in np.ndindex(weight.shape[:-2]):
-        ops.embedding(rows, weight[index[0]] if index else weight, out=result.numpy()[index])
-    return result
+    return torch.from_numpy(formulas.decoded(weight))
 
 
 def as_record(weight: PackedWeight, transposed: bool, rows: int) -> Tensor:

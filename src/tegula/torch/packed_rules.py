@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tegula import quant
+from tegula.dispatch.pytorch.library import Overload, watch
 from tegula.errors import ArgumentError, TegulaWarning
 from tegula.quant import PackedWeight, pieces
 from tegula.torch import blobs, library
-from tegula.torch.packed import KERNEL_DTYPES, RULES, PackedTensor, Rule, changed, is_packed, wrap
+from tegula.torch.packed import RULES, PackedTensor, Rule, changed, is_packed, wrap
 
 aten, _library = torch.ops.aten, torch.ops.tegula
 
@@ -89,28 +90,18 @@ def _overwrite(target: Tensor, source: Tensor, non_blocking: bool = False) -> An
     return target
 
 
-def _on_blobs(name: str, *arguments: Any) -> Any:
-    overload = getattr(_library, name).default
-    values, descriptions = list(arguments), []
-    for place, parameter in enumerate(overload._schema.arguments[: len(values)]):
-        value = values[place]
-        if parameter.name in library.PACKED_ROLES[name]:
-            if value.dtype not in KERNEL_DTYPES:
-                return NotImplemented
-            fits = is_packed(value) and not value.transposed
-            descriptions.append(value.description if fits else "")
-            value = value.blob if fits else value
-        values[place] = value.dequantize() if isinstance(value, PackedTensor) else value
-    return getattr(_library, f"_packed_{name}")("\n".join(descriptions), *values)
+_on_blobs: dict[Any, Rule] = {}
 
 
-for _name in ("linear", "expert_linear", "moe"):
-    RULES[getattr(_library, _name).default] = functools.partial(_on_blobs, _name)
+@watch
+def _keep_packed(overload: Overload) -> None:
+    if overload.op.definition.packed:
+        RULES[overload.handle] = _on_blobs[overload.handle] = library.on_blobs(overload)
 
 
 @_rule(_library.embedding.default)
 def _embedding(ids: Tensor, weight: Tensor) -> Any:
-    rows = _on_blobs("embedding", ids, weight)
+    rows = _on_blobs[_library.embedding.default](ids, weight)
     return rows if rows is NotImplemented else rows.to(weight.dtype)
 
 
@@ -122,7 +113,7 @@ def _addmm(bias: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1, alpha:
     if a.dtype != b.dtype or (beta, alpha) != (1, 1) or (bias is not None and bias.shape != b.shape[1:]):
         return NotImplemented
     if is_packed(b) and b.transposed:
-        return _on_blobs("linear", a, changed(b, transposed=False), bias)
+        return _on_blobs[_library.linear.default](a, changed(b, transposed=False), bias)
     return NotImplemented
 
 

@@ -1,23 +1,19 @@
-"""Tensor parallelism: how each op's arguments may be sharded, and packed weights cut between ranks."""
+"""Tensor parallelism: tells DTensor how each op may be sharded, and cuts packed weights between ranks."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tegula import ops
+from tegula.dispatch.pytorch.library import Overload, watch
+from tegula.dispatch.sharding import PARTIAL
 from tegula.errors import ArgumentError, ArgumentTypeError
 from tegula.quant import PackedWeight, pieces
-from tegula.torch import library
+from tegula.runtime.arrays import Spec
 from tegula.torch.packed import PackedTensor, is_packed
-
-PARTIAL = "partial"
-Way = tuple[Any, dict[str, Any]]
-"""The sharded axis of the results, or PARTIAL, and that of each argument that is not replicated."""
 
 
 def split(weight: Any, count: int, axis: int = 0) -> list[Any]:
@@ -43,86 +39,45 @@ def split(weight: Any, count: int, axis: int = 0) -> list[Any]:
     ]
 
 
-def _linear(x: Any, weight: Any, bias: Any, activation: Any) -> Iterator[Way]:
-    yield from ((axis, {"x": axis}) for axis in range(x.ndim - 1))
-    yield x.ndim - 1, {"weight": 0, "bias": 0}
-    if activation is None:
-        yield PARTIAL, {"x": x.ndim - 1, "weight": 1, "bias": PARTIAL}
-
-
-def _matmul(a: Any, b: Any) -> Iterator[Way]:
-    if a.ndim >= 2 and b.ndim == 2:
-        yield from ((axis, {"a": axis}) for axis in range(a.ndim - 1))
-        yield a.ndim - 1, {"b": 1}
-        yield PARTIAL, {"a": a.ndim - 1, "b": 0}
-
-
-def _along(*roles: str, kept: int) -> Callable[..., Iterator[Way]]:
-    """For ops that treat all but their last `kept` axes one element at a time."""
-    return lambda first, *_: ((axis, dict.fromkeys(roles, axis)) for axis in range(first.ndim - kept))
-
-
-def _attention(q: Any, k: Any, v: Any, mask: Any, *_: Any) -> Iterator[Way]:
-    spread = (1,) * 4 if mask is None else (1,) * (4 - mask.ndim) + tuple(mask.shape)
-    for axis, role in enumerate(("lengths", "alibi")):
-        # Uneven shards would part queries from the keys that they share.
-        if k.shape[axis] % q.mesh.size() == 0:
-            own = {"mask": axis - 4 + mask.ndim} if spread[axis] > 1 else {}
-            yield axis, dict.fromkeys(("grad", "q", "k", "v"), axis) | {role: 0} | own
-
-
-_WAYS: dict[str, Callable[..., Iterator[Way]]] = {
-    "add_rms_norm": _along("x", "residual", kept=1),
-    "attention": _attention,
-    "attention_backward": lambda grad, *arguments: _attention(*arguments),
-    "gated": _along("gate", "up", kept=0),
-    "gated_backward": _along("grad", "gate", "up", kept=0),
-    "layer_norm": _along("x", kept=1),
-    "linear": _linear,
-    "matmul": _matmul,
-    "rms_norm": _along("x", kept=1),
-    "rope": lambda x, cos, *_: (
-        (axis, {"x": axis}) for axis in range(x.ndim - 1) if ((1,) * x.ndim + cos.shape)[axis - x.ndim] == 1
-    ),
-    "softmax": _along("x", kept=1),
-    "softmax_backward": _along("grad", "x", "y", kept=1),
-}
-
-
-def _strategies(name: str, *arguments: Any) -> list[Any]:
+def _strategies(overload: Overload, *values: Any) -> list[Any]:
     """Every op can also run on gathered arguments."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     def placement(axis: Any) -> Any:
         return Replicate() if axis is None else Partial() if axis == PARTIAL else Shard(axis)
 
-    op = getattr(ops, name)
-    ways = library.with_defaults(op, _WAYS[name])(*arguments) if name in _WAYS else ()
-    given = dict(zip(op.definition.signature.parameters, arguments, strict=False))
-    count = len(getattr(torch.ops.tegula, name).default._schema.returns)
-    absent = {"layer_norm_backward": ("x", "weight", "bias"), "rms_norm_backward": ("x", "weight")}
-    present = [given.get(role) is not None for role in absent[name]] if name in absent else [True] * count
+    sharded = {role: x for role, x in zip(overload.kinds, values, strict=False) if hasattr(x, "placements")}
+    specs = tuple(
+        Spec(x.shape, x.tensor_meta.dtype, x.stride) if hasattr(x, "placements") else x for x in values
+    )
+    sharding, ranks = overload.op.definition.sharding, next(iter(sharded.values())).mesh.size()
+    outputs = overload.outputs(specs)
     return [
         (
-            [placement(result) if is_present else None for is_present in present],
-            [placement(axes.get(role)) if hasattr(x, "placements") else None for role, x in given.items()],
+            [spec and placement(result) for spec in outputs],
+            [
+                placement(axes.get(role)) if role in sharded else None
+                for role in list(overload.kinds)[: len(values)]
+            ],
         )
-        for result, axes in [(None, {}), *ways]
+        for result, axes in [(None, {}), *(sharding(overload.bound(specs), ranks) if sharding else ())]
     ]
 
 
-def _register() -> Any:
+def _register() -> type[Tensor]:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding
 
-    for name in ops.__all__:
-        if not getattr(ops, name).definition.mutates:
-            packet = getattr(torch.ops.tegula, name)
-            for overload in (getattr(packet, each) for each in packet.overloads()):
-                register_sharding(overload)(functools.partial(_strategies, name))
-                # Otherwise a decision would be reused for a call that differs in a string or a float.
-                DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload] = RuntimeSchemaInfo(0)
+    @watch
+    def register(overload: Overload) -> None:
+        if not overload.op.definition.mutates:
+            register_sharding(overload.handle)(functools.partial(_strategies, overload))
+            # Otherwise a decision would be reused for a call that differs in a string or a float.
+            DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload.handle] = RuntimeSchemaInfo(
+                0
+            )
+
     return DTensor
 
 

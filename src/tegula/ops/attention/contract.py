@@ -65,7 +65,7 @@ def formula(q: Array, k: Array, v: Array, **options: Any) -> Array:
 
 
 def heads_of(q: Array, k: Array, options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
-    """Each head's place in `q` and in `k`, and its options. All the scores at once might not fit in memory."""
+    """Each head's place in `q` and in `k`, and its options. All scores at once might not fit in memory."""
     mask, alibi, lengths = (options.get(name) for name in ("mask", "alibi", "lengths"))
     for batch, head in np.ndindex(q.shape[:2]):
         used = slice(None if lengths is None else int(lengths[batch]))

@@ -51,7 +51,7 @@ def starting(state: Array | None, shape: tuple[int, ...], like: Array) -> Array:
 def scan(
     step: Callable[..., tuple[Array, Array]], state: Array, like: Array, *sequences: Array
 ) -> tuple[Array, Array]:
-    """For formulas: the outputs of `step` along the second axis, in the shape of `like`, and the last state."""
+    """The outputs of `step` along the second axis, in the shape of `like`, and the last state."""
     outputs = []
     for inputs in zip(*(np.swapaxes(x, 0, 1) for x in sequences), strict=True):
         y, state = step(state, *inputs)
