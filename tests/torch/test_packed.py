@@ -13,7 +13,7 @@ from torch_models import accelerated, error, tokens, watched
 
 from tegula import ops, quant
 from tegula.bench.tiny_models import tiny
-from tegula.errors import ArgumentError, CheckpointError, TegulaError, TegulaWarning
+from tegula.errors import ArgumentError, CheckpointError, TegulaWarning
 from tegula.quant import PackedSpec
 from tegula.torch import PackedTensor, TegulaConfig, accelerate, dequantize, from_pretrained, report, split
 from tegula.torch.packed import restore
@@ -66,8 +66,9 @@ def test_no_write_to_a_packed_weight_is_lost():
             write()
     weight.data.copy_(torch.full((64, 64), 127.0))
     assert weight.packed.dequantize().tolist() == [[127] * 64] * 64
-    with pytest.raises(TegulaError):
-        ops.linear(torch.ones(1, 64), weight)
+    torch.testing.assert_close(
+        ops.linear(torch.ones(1, 64), weight), torch.full((1, 64), 127.0 * 64), rtol=1e-4, atol=0
+    )
 
 
 @pytest.mark.sampled(8)
