@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,10 @@ PAGE = (Path(__file__).parents[2] / "docs" / "torch.md").read_text()
 def test_the_examples_run(tmp_path, monkeypatch, need):
     need.module("peft")
     monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), {}
+    blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert len(blocks) >= 4
-    for block in blocks:
-        exec(block, names)
+    (script := tmp_path / "examples.py").write_text("\n".join(blocks))
+    runpy.run_path(str(script))
 
 
 def test_every_public_name_is_described():

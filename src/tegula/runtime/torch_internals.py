@@ -13,18 +13,29 @@ PATHS = {
     "any_requires_grad": "torch._C:_any_requires_grad",
     "are_algorithms_deterministic": "torch._C:_get_deterministic_algorithms",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    "copy_to": "torch:ops.aten._to_copy.default",
+    "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "functorch_interpreter": "torch._C._functorch:peek_interpreter_stack",
+    "fused_attention": "torch:ops.aten._native_multi_head_attention.default",
+    "fused_encoder_layer": "torch:ops.aten._transformer_encoder_layer_fwd.default",
     "increment_versions": "torch._C:_increment_version",
     "is_alias_of": "torch._C:_is_alias_of",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "is_function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
     "leaves": "torch.utils._pytree:tree_leaves",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "map_leaves": "torch.utils._pytree:tree_map",
     "numpy": "torch._numpy",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
 }
+CONVOLUTION_METHOD, TRANSPOSED_CONVOLUTION_METHOD = "_conv_forward", "_output_padding"
+"""What the forward of each kind of convolution calls, and a subclass may override."""
 
 
 def __getattr__(name: str) -> Any:
@@ -84,7 +95,7 @@ def autograd_queries() -> list[int]:
     """The addresses of three C++ functions that give a bool and never throw, or zeros.
 
     They say whether this thread includes a dispatch key, whether gradients are on, and whether a `TensorImpl`
-    requires one. A tensor's `TensorImpl` is the first word after its object's header.
+    requires one. A tensor's `TensorImpl` is the first of three words after its object's header.
     """
     names = (
         "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
@@ -93,13 +104,33 @@ def autograd_queries() -> list[int]:
     )
     torch = sys.modules["torch"]
     library = ctypes.CDLL(torch._C.__file__)
-    if not all(hasattr(library, name) for name in names):  # Windows spells them otherwise.
+    has_known_layout = torch._C.TensorBase.__basicsize__ == object.__basicsize__ + 3 * 8
+    # Windows spells the names otherwise.
+    if not has_known_layout or not all(hasattr(library, name) for name in names):
         return [0] * len(names)
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 def mutates(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    """The module's own table, in which an absent bias is None. Reading it skips `Module.__getattr__`."""
+    parameters: dict[str, Any] = module._parameters
+    return parameters
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def can_decompose(overload: Any) -> bool:
+    return bool(overload._can_decompose())
 
 
 def base_of(tensor: Any) -> Any:

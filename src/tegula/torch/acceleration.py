@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from tegula.errors import ArgumentTypeError
-from tegula.torch import interfaces, layers, norms, quantizing, scans, swapping
+from tegula.runtime.torch_internals import parameters_of
+from tegula.torch import fused_layers, interfaces, layers, norms, quantizing, scans, swapping
 from tegula.torch.findings import Entry, Finding, Report
 from tegula.torch.packed import is_packed
 
@@ -29,7 +30,7 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Finding]]:
     recognizers += [scans.recognize, norms.recognize]
     for name, module in model.named_modules():
         finding = next(filter(None, (recognize(module) for recognize in recognizers)), None)
-        if finding is None and any(x is not None for x in module._parameters.values()):
+        if finding is None and any(x is not None for x in parameters_of(module).values()):
             finding = Finding("other", "we have no kernel for what it computes")
         if finding is not None:
             yield name, module, finding
@@ -63,11 +64,16 @@ def restore(model: M) -> M:
 def report(model: nn.Module) -> Report:
     """Which kernels the layers run for inference, in the present dtype and under the present policy."""
     with torch.no_grad():
-        return Report(tuple(_entry(*each) for each in _survey(model)))
+        found = list(_survey(model))
+        fused = filter(fused_layers.skips, model.modules())
+        skipped = {part for parent in fused for part in parent.modules() if part is not parent}
+        return Report(
+            tuple(_entry(name, module, finding, module in skipped) for name, module, finding in found)
+        )
 
 
-def _entry(name: str, module: nn.Module, finding: Finding) -> Entry:
-    parameters = [x for x in module._parameters.values() if x is not None]
+def _entry(name: str, module: nn.Module, finding: Finding, is_skipped: bool) -> Entry:
+    parameters = [x for x in parameters_of(module).values() if x is not None]
     interface, reason = interfaces.loaded().get(finding.kind), finding.reason
     is_applied = interface.is_applied(module) if interface and not reason else swapping.is_swapped(module)
     if not reason and not (is_applied or finding.kind == "embedding"):
@@ -75,6 +81,8 @@ def _entry(name: str, module: nn.Module, finding: Finding) -> Entry:
     if devices := {str(x.device) for x in module.parameters() if not x.is_cpu}:
         reason = reason or f"it is on {', '.join(sorted(devices))}"
     format = next((x.packed.format for x in parameters if is_packed(x)), None)
+    if is_skipped and format is None:
+        reason = reason or "torch's layer around it reads its weights, and never calls it"
     kernels = {} if reason else finding.kernels()
     if not reason and not Entry(name, "", "", kernels).replaced:
         reason = f"no gain is expected at its size in {next(module.parameters(), nn.Parameter()).dtype}"

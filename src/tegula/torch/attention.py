@@ -19,11 +19,11 @@ from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
-from transformers.utils import output_capturing
 
 from tegula import ops
 from tegula.torch import gains, probes, swapping
-from tegula.torch.calls import attempt
+from tegula.torch import transformers_internals as internals
+from tegula.torch.calls import attempt, autocast, product_dtype
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 
 OURS = {"sdpa": "tegula", "eager": "tegula_eager"}
@@ -45,12 +45,13 @@ def _gains(q: Tensor, k: Tensor, is_fused: bool) -> bool:
         return q.dtype in gains.EMULATED or gains.is_demanded()
     batch, heads, queries, size = q.shape
     return (
-        gains.attention(q.dtype, queries, k.shape[2], batch * heads * size, is_fused) or gains.is_demanded()
+        gains.attention(product_dtype(q), queries, k.shape[2], batch * heads * size, is_fused)
+        or gains.is_demanded()
     )
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
-    groups = getattr(module, "num_key_value_groups", 1)
+    groups, (q, k, v) = getattr(module, "num_key_value_groups", 1), autocast(q, k, v)
     if k.shape[:2] != (q.shape[0], q.shape[1] / groups) or k.dtype != q.dtype or v.shape[:3] != k.shape[:3]:
         return None
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape[-1] in (1, k.shape[2])):
@@ -85,9 +86,8 @@ def _as_eager(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, named: An
 
 
 def _wants_weights(module: Any, named: Any) -> bool:
-    collected = output_capturing._active_collector.get() or ()
     is_asked = named.get("output_attentions") or getattr(module.config, "output_attentions", False)
-    return bool(is_asked or any("attentions" in name for name in collected))
+    return bool(is_asked or any("attentions" in name for name in internals.collected_outputs()))
 
 
 def _like_eager(
@@ -110,6 +110,7 @@ AttentionInterface.register(OURS["sdpa"], _like_sdpa)
 AttentionInterface.register(OURS["eager"], _like_eager)
 AttentionMaskInterface.register(OURS["sdpa"], sdpa_mask)
 AttentionMaskInterface.register(OURS["eager"], eager_mask)
+internals.count_as_eager(OURS["eager"])
 
 
 def _callers(module: nn.Module) -> list[Any]:
@@ -162,13 +163,18 @@ def _branches_on(file: ModuleType | None, name: str) -> bool:
     return any(isinstance(x, ast.Constant) and x.value == name for test in tests for x in ast.walk(test))
 
 
+def _stock_of(config: Any) -> Any:
+    current = internals.attention_implementation(config)
+    return STOCK.get(current, current)
+
+
 def _obstacle(config: Any, users: list[nn.Module]) -> str:
     """`users` are all the modules that hold this config, and so all that a change to it reaches."""
-    stock = STOCK.get(config._attn_implementation, config._attn_implementation)
+    stock = _stock_of(config)
     if stock not in OURS:
         return f"it uses the attention implementation {stock!r}"
     models = [user for user in users if isinstance(user, PreTrainedModel)]
-    if not all(model._can_set_attn_implementation() for model in models):
+    if not all(map(internals.uses_attention_interface, models)):
         return "some attention of its model does not go through transformers' interface"
     files = {sys.modules.get(swapping.stock_class(user).__module__) for user in users if _callers(user)}
     files |= {
@@ -178,9 +184,9 @@ def _obstacle(config: Any, users: list[nn.Module]) -> str:
         return f"its model's code tests for {stock!r} by name"
     if stock == "sdpa":
         return ""
-    if not models or not all(
-        x._supports_sdpa or x._supports_flash_attn or x._supports_flex_attn for x in models
-    ):
+    if getattr(config, "output_attentions", False):
+        return "its config asks for the attention weights"
+    if not models or not all(map(internals.has_fused_attention, models)):
         return "its model may need the attention weights"
     layers = [user for user in users if _callers(user)]
     if any("output_attentions" in inspect.signature(layer.forward).parameters for layer in layers):
@@ -206,15 +212,14 @@ class Recognizer:
     def __call__(self, module: Any) -> Finding | None:
         if not _callers(module):
             return None
-        if not hasattr(config := vars(module).get("config"), "_attn_implementation"):
+        if not (stock := _stock_of(config := vars(module).get("config"))):
             return Finding("attention", "it has no config that says which implementation it uses")
         if id(config) not in self._obstacles:
             self._obstacles[id(config)] = _obstacle(config, self._users[id(config)])
-        stock = STOCK.get(config._attn_implementation, config._attn_implementation)
 
         def apply() -> None:
-            # The public setter would reach the config's sub-configs too, which are judged one by one.
-            config._attn_implementation_internal = OURS[stock]
+            # Sub-configs are judged one by one.
+            internals.set_attention_implementation(config, OURS[stock])
             if stock == "eager":
                 module._tegula_eager = eager = _eager_of(module)
                 module._tegula_caps = "softcap" in inspect.signature(eager).parameters
@@ -223,9 +228,10 @@ class Recognizer:
             heads, size = getattr(config, "num_attention_heads", 0), getattr(module, "head_dim", 0)
             heads, size = (heads, size) if isinstance(heads, int) and heads and size else _TYPICAL_WIDTH
             example, keys, found = next(module.parameters(), self._dtype_source), ROWS["prompt"], {}
+            dtype = product_dtype(example)
             for call, rows in ROWS.items():
-                has_gain = gains.attention(example.dtype, rows, keys, heads * size, stock == "sdpa")
-                q, k = (spec(example, 1, heads, count, size) for count in (rows, keys))
+                has_gain = gains.attention(dtype, rows, keys, heads * size, stock == "sdpa")
+                q, k = (spec(example, 1, heads, count, size, dtype=dtype) for count in (rows, keys))
                 found[call] = kernel(has_gain or gains.is_demanded(), ops.attention, q, k, k)
             return found
 
@@ -233,10 +239,10 @@ class Recognizer:
 
 
 def is_applied(module: Any) -> bool:
-    return module.config._attn_implementation in STOCK
+    return internals.attention_implementation(module.config) in STOCK
 
 
 def undo(module: Any) -> None:
     config = vars(module).get("config")
-    if stock := STOCK.get(getattr(config, "_attn_implementation", "")):
-        config._attn_implementation_internal = stock
+    if stock := STOCK.get(internals.attention_implementation(config)):
+        internals.set_attention_implementation(config, stock)

@@ -75,6 +75,14 @@ def weight_in(blob: Tensor, description: str) -> PackedWeight:
     return weight  # type: ignore[no-any-return]
 
 
+def share(blob: Tensor) -> None:
+    """Moves a blob to shared memory. `share_memory_` would free the memory that its weights still view."""
+    if not blob.is_shared():
+        with torch.inference_mode(blob.is_inference()):
+            blob.set_(torch.empty_like(blob).share_memory_().copy_(blob))
+        vars(blob).pop("_weight", None)
+
+
 def decode(weight: PackedWeight) -> Tensor:
     return torch.from_numpy(formulas.decoded(weight))
 

@@ -4,14 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
-from torch._C._functorch import peek_interpreter_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tegula.dispatch import Op
 from tegula.errors import ArgumentError, ArgumentTypeError
-from tegula.torch.packed import PackedTensor
+from tegula.runtime.torch_internals import (
+    dispatch_mode_count,
+    functorch_interpreter,
+    is_any_autocast_enabled,
+    is_in_dual_level,
+    is_jit_tracing,
+)
+from tegula.torch.packed import PackedTensor, changed, is_packed
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -19,12 +23,33 @@ PLAIN = (Tensor, torch.nn.Parameter)
 def is_observed() -> bool:
     """Whether something is recording or changing torch's ops, and would miss ours."""
     return bool(
-        _get_tracing_state()
-        or _is_any_autocast_enabled()
-        or _len_torch_dispatch_stack()
-        or peek_interpreter_stack() is not None
-        or forward_ad._current_level >= 0
+        is_jit_tracing() or dispatch_mode_count() or functorch_interpreter() is not None or is_in_dual_level()
     )
+
+
+def is_autocasting() -> bool:
+    """A compiled graph leaves autocast to torch."""
+    return not is_dynamo_compiling() and is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which torch would multiply this tensor now."""
+    is_cast = is_autocasting() and tensor.is_cpu and tensor.is_floating_point()
+    return torch.get_autocast_dtype("cpu") if is_cast and tensor.dtype is not torch.float64 else tensor.dtype
+
+
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    """`tensor.to(dtype)`, but a frozen packed weight shares its bytes with the result."""
+    if is_packed(tensor) and not tensor.requires_grad:
+        return changed(tensor, dtype=dtype)
+    return tensor.to(dtype)
+
+
+def autocast(*operands: Any) -> tuple[Any, ...]:
+    """A product's operands as torch would cast them now. `attempt` leaves that to its caller."""
+    if not is_autocasting():
+        return operands
+    return tuple(cast(x, product_dtype(x)) if isinstance(x, Tensor) else x for x in operands)
 
 
 def attempt(op: Op, *arguments: Any, **named: Any) -> Any:

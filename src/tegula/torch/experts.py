@@ -10,8 +10,10 @@ from transformers.integrations import moe
 from tegula import ops
 from tegula.ops.contracts import OutOfRangeError
 from tegula.runtime.arrays import Spec
+from tegula.runtime.torch_internals import has_forward_hooks
 from tegula.torch import gains
-from tegula.torch.calls import attempt, wants_gradients
+from tegula.torch import transformers_internals as internals
+from tegula.torch.calls import attempt, cast, is_autocasting, wants_gradients
 from tegula.torch.findings import ROWS, Finding, kernel, spec
 from tegula.torch.packed import PackedTensor
 
@@ -40,26 +42,30 @@ def weights_of(module: Any) -> tuple[Tensor, Tensor]:
 
 def _fused_activation(module: Any) -> str | None:
     """None unless the layer is just what `ops.moe` computes."""
-    gate = vars(module).get("_apply_gate", type(module)._apply_gate)
-    if gate is not moe._default_apply_gate or module.has_bias or not module.has_gate:
+    if not internals.has_default_gate(module) or module.has_bias or not module.has_gate:
         return None
     function = module.act_fn
     if isinstance(function, nn.Module):
-        is_hooked = function._forward_hooks or function._forward_pre_hooks or "forward" in vars(function)
+        is_hooked = has_forward_hooks(function) or "forward" in vars(function)
         return None if is_hooked else _ACTIVATIONS.get(type(function))
     return "silu" if function is functional.silu else None
 
 
 def _gains(up: Tensor, tokens: int) -> bool:
-    return type(up) is PackedTensor or gains.experts(up.dtype, tokens) or gains.is_demanded()
+    if type(up) is PackedTensor:
+        return True
+    return not is_autocasting() and (gains.experts(up.dtype, tokens) or gains.is_demanded())
 
 
 def _is_whole(module: Any) -> bool:
-    return not (vars(module).get("_is_expert_parallel") or vars(module).get("has_post_expert_norm"))
+    return not (internals.is_expert_parallel(module) or vars(module).get("has_post_expert_norm"))
 
 
 def _mix(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Any:
     up, down = weights_of(module)
+    if type(up) is PackedTensor and is_autocasting():
+        # The result has the input's dtype even so, and our kernels gain nothing from a lower one.
+        up, down, shares = (cast(each, x.dtype) for each in (up, down, shares))
     if x.ndim != 2 or x.dtype != up.dtype or not _is_whole(module) or not _gains(up, len(x)):
         return None
     if (
@@ -76,7 +82,7 @@ def _mix(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Any:
     inner, flat = inner.flatten(0, 1), ids.reshape(-1)
     if module.has_bias:
         inner = inner + (module.gate_up_proj_bias if module.has_gate else module.up_proj_bias)[flat]
-    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    inner = internals.apply_gate(module, inner) if module.has_gate else module.act_fn(inner)
     y = attempt(ops.expert_linear, inner.to(x.dtype), down, flat[:, None])
     if y is None:
         return None
@@ -108,14 +114,14 @@ def recognize(module: Any) -> Finding | None:
     if not is_experts(module):
         return None
     config = module.config
-    current = config._experts_implementation or "eager"
+    current = internals.experts_implementation(config) or "eager"
     if current not in (*_STOCK, OURS):
         return Finding("experts", f"it uses the experts implementation {current!r}")
     if not _is_whole(module):
         return Finding("experts", "it is spread over ranks, or has a norm for each expert")
 
     def apply() -> None:
-        config._experts_implementation_internal = OURS
+        internals.set_experts_implementation(config, OURS)
         if current != OURS:
             module._tegula_experts = current
 
@@ -133,9 +139,9 @@ def recognize(module: Any) -> Finding | None:
 
 
 def is_applied(module: Any) -> bool:
-    return bool(module.config._experts_implementation == OURS)
+    return bool(internals.experts_implementation(module.config) == OURS)
 
 
 def undo(module: Any) -> None:
     if is_experts(module) and is_applied(module):
-        module.config._experts_implementation_internal = vars(module).get("_tegula_experts", "eager")
+        internals.set_experts_implementation(module.config, vars(module).get("_tegula_experts", "eager"))

@@ -32,11 +32,11 @@ class Finding(NamedTuple):
     note: str = ""
 
 
-def spec(tensor: Any, *shape: int) -> Any:
-    """Of a weight, or of an input of the weight's dtype."""
+def spec(tensor: Any, *shape: int, dtype: Any = None) -> Any:
+    """Of a weight, or of an input. Its dtype is by default the weight's."""
     if is_packed(tensor) and not shape:
         return tensor.packed.spec
-    return Spec(shape or tensor.shape, str(tensor.dtype).removeprefix("torch."))
+    return Spec(shape or tensor.shape, str(dtype or tensor.dtype).removeprefix("torch."))
 
 
 def kernel(has_gain: bool, op: Op, *arguments: Any, **named: Any) -> str:

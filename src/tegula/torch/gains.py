@@ -8,11 +8,11 @@ microseconds, which the work must repay.
 from typing import Any
 
 import torch
-from torch._C import _get_deterministic_algorithms
 from torch.compiler import is_dynamo_compiling
 
 from tegula import dispatch
 from tegula.dispatch import policies
+from tegula.runtime.torch_internals import are_algorithms_deterministic
 
 _PLATFORM = dispatch.this_platform()
 _NATIVE = {
@@ -30,7 +30,7 @@ def is_demanded() -> bool:
     """Whether the caller asks for something that only our kernels promise, whatever it costs."""
     if is_dynamo_compiling():
         return bool(torch.are_deterministic_algorithms_enabled())
-    if _get_deterministic_algorithms():
+    if are_algorithms_deterministic():
         return True
     scope = _current_scope()
     if not scope.settings:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
+from tegula.runtime.torch_internals import parameters_of
 from tegula.torch import swapping, symbols
 from tegula.torch.calls import PLAIN, attempt
 from tegula.torch.findings import ROWS, Finding, kernel, spec
@@ -39,7 +40,10 @@ def _meaning(module: nn.Module, dtype: torch.dtype, facts: dict[str, Any]) -> No
     result = symbols.trace(module, dtype, facts)
     if result.dtype != dtype:
         raise Unknown(f"it turns {dtype} into {result.dtype}")
-    numbers, names = sorted({0.0, *result.numbers()}), [None, *(x for x in facts if x in module._parameters)]
+    numbers, names = (
+        sorted({0.0, *result.numbers()}),
+        [None, *(x for x in facts if x in parameters_of(module))],
+    )
     for choices in itertools.product((False, True), numbers, names, numbers, names):
         norm = Norm(*choices)
         is_ours = norm.eps >= 0 and (norm.is_centered or not norm.bias) and (norm.weight or not norm.offset)
@@ -67,14 +71,14 @@ def _norm(module: nn.Module, x: Any) -> Any:
     # A compiler fuses a norm with its neighbours, which it cannot do with ours.
     if type(x) not in PLAIN or is_dynamo_compiling() or not (norm := _current(module, x.dtype)):
         return None
-    weight: Any = module._parameters[norm.weight] if norm.weight else None
+    weight: Any = parameters_of(module)[norm.weight] if norm.weight else None
     # torch's result has the layout of its input, and callers rely on that.
     if not x.is_cpu or x.is_nested or x.layout is not torch.strided or not _is_row_major(x):
         return None
     if norm.offset:
         weight = torch.add(weight, _ONE, alpha=norm.offset)
     if norm.is_centered:
-        bias = module._parameters[norm.bias] if norm.bias else None
+        bias = parameters_of(module)[norm.bias] if norm.bias else None
         return attempt(ops.layer_norm, x, weight, bias, norm.eps)
     return attempt(ops.rms_norm, x, weight, norm.eps)
 
@@ -91,9 +95,9 @@ def methods(stock: Any) -> dict[str, Any]:
 
 
 def recognize(module: nn.Module) -> Finding | None:
-    parameters = [x for x in module._parameters.values() if x is not None]
+    parameters = [x for x in parameters_of(module).values() if x is not None]
     is_named_so = "norm" in type(module).__name__.lower()  # It decides only what the report calls the layer.
-    if module._modules or len(parameters) > 2 or any(x.ndim != 1 for x in parameters):
+    if list(module.children()) or len(parameters) > 2 or any(x.ndim != 1 for x in parameters):
         return Finding("norm", "it has parts that no norm of ours has") if is_named_so else None
     example = parameters[0] if parameters else torch.empty(1)
     try:

@@ -8,18 +8,27 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaWarning
 from tegula.quant import PackedWeight
 from tegula.runtime.arrays import as_torch
+from tegula.runtime.torch_internals import (
+    can_decompose,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from tegula.torch import blobs
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_UNMAPPED = 1 << 55
 
 Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
@@ -36,9 +45,14 @@ class PackedTensor(Tensor):
     is_piece: bool
     """Cut from another, which a write to it would not reach."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = disabled_torch_function
 
-    def __new__(cls, weight: PackedWeight, dtype: torch.dtype = torch.float32) -> PackedTensor:
+    def __new__(
+        cls, weight: PackedWeight, dtype: torch.dtype = torch.float32, *, requires_grad: bool | None = None
+    ) -> Any:
+        # Code that moves a parameter, such as accelerate's, makes the new one by calling the old one's class.
+        if requires_grad is not None and isinstance(weight, Tensor):
+            return torch.nn.Parameter(weight, requires_grad)
         if not isinstance(weight, PackedWeight) or not getattr(dtype, "is_floating_point", False):
             raise ArgumentTypeError(
                 f"expected a PackedWeight and a float dtype, got {type(weight).__name__}, {dtype}"
@@ -68,15 +82,54 @@ class PackedTensor(Tensor):
         """A fraction, so that tools which multiply it by the number of elements find the real size."""
         return self.nbytes / max(1, int(self.numel()))
 
+    def data_ptr(self) -> int:
+        """Tells weights apart, as those who look for tied ones need. No floats lie there, nor any memory."""
+        return int(self.blob.data_ptr()) | _UNMAPPED
+
+    def share_memory_(self) -> PackedTensor:
+        blobs.share(self.blob)
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.blob.is_shared())
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """A parameter that is unfrozen becomes dense, since no optimizer could update it otherwise."""
+        if requires_grad and isinstance(self, torch.nn.Parameter) and self.description:
+            warnings.warn("a packed weight is expanded, to be trained", TegulaWarning, stacklevel=2)
+            unpack(self)
+        return Tensor.requires_grad_(self, requires_grad)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias = self.detach()
+        if isinstance(self, torch.nn.Parameter):
+            vars(alias)["_parameter"] = self
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if not isinstance(value, PackedTensor):
             warnings.warn("a packed weight is replaced by a dense one", TegulaWarning, stacklevel=2)
         become(self, value)
+
+    def copy_(self, source: Any, non_blocking: bool = False) -> Tensor:
+        """`weight.data.copy_(values)` is how adapters are merged, and rounding would undo a small one."""
+        parameter = vars(self).get("_parameter")
+        if getattr(parameter, "blob", None) is not self.blob or not self.description:
+            return Tensor.copy_(self, source, non_blocking)
+        values = torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(source).detach()
+        if torch.equal((rounded := self.clone().copy_(source)).dequantize(), values):
+            return Tensor.copy_(self, rounded)
+        parameter.data = values
+        become(self, parameter)
+        return self
 
     def __iadd__(self, other: Any) -> Tensor:
         """Gives a new tensor, as `+=` does on a number. So `weight.data += change` merges an adapter."""
@@ -128,13 +181,14 @@ class PackedTensor(Tensor):
         named, rule = named or {}, RULES.get(op)
         if rule and (result := rule(*arguments, **named)) is not NotImplemented:
             return result
-        if op.namespace == "aten" and op._can_decompose():  # These arrive whole in inference mode.
+        if op.namespace == "aten" and can_decompose(op):  # These arrive whole in inference mode.
             return op.decompose(*arguments, **named)
-        given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | named
-        for parameter in op._schema.arguments:
+        parameters = schema_of(op).arguments
+        given = dict(zip((each.name for each in parameters), arguments, strict=False)) | named
+        for parameter in parameters:
             is_written = parameter.alias_info is not None and parameter.alias_info.is_write
             # A collective writes its first argument, though its schema does not say so.
-            is_written |= op.namespace == "c10d" and parameter.name == op._schema.arguments[0].name
+            is_written |= op.namespace == "c10d" and parameter.name == parameters[0].name
             if is_written and any(isinstance(x, cls) for x in tree_leaves(given.get(parameter.name))):
                 raise ArgumentError(
                     f"{op} cannot change a packed weight in place; freeze the weight, "
@@ -153,15 +207,10 @@ def wrap(
         shape, strides = blobs.spec_of(description).shape, None
         if transposed:
             shape, strides = shape[::-1], (1, shape[1])
-    tensor: PackedTensor = Tensor._make_wrapper_subclass(
+    tensor: PackedTensor = make_wrapper_subclass(
         PackedTensor, shape, strides=strides, dtype=dtype, device=blob.device
     )
-    tensor.blob, tensor.description, tensor.transposed, tensor.is_piece = (
-        blob,
-        description,
-        transposed,
-        is_piece,
-    )
+    vars(tensor).update(blob=blob, description=description, transposed=transposed, is_piece=is_piece)
     return tensor
 
 
@@ -195,6 +244,21 @@ def become(tensor: Tensor, value: Tensor) -> None:
     )
 
 
+def unpack(tensor: Tensor) -> None:
+    become(tensor, tensor.detach().dequantize().contiguous())
+
+
+def _for_another_process(tensor: PackedTensor) -> tuple[Any, ...]:
+    """Both then share the memory, as they would a dense tensor's."""
+    state = tensor.share_memory_().__tensor_flatten__()[1]
+    return _received, (tensor.blob, state, isinstance(tensor, torch.nn.Parameter))
+
+
+def _received(blob: Tensor, state: tuple[Any, ...], is_parameter: bool) -> Tensor:
+    tensor = wrap(blob, *state)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
 def restore(record: Tensor, dtype: torch.dtype, is_parameter: bool, label: str = "a packed weight") -> Tensor:
     """Stored pickles refer to this function by its name and module."""
     weight, transposed = blobs.from_record(record, label)
@@ -203,3 +267,4 @@ def restore(record: Tensor, dtype: torch.dtype, is_parameter: bool, label: str =
 
 
 torch.serialization.add_safe_globals([restore])
+ForkingPickler.register(PackedTensor, _for_another_process)

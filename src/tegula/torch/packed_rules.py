@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tegula import quant
 from tegula.dispatch.pytorch.library import Overload, watch
 from tegula.errors import ArgumentError, TegulaWarning
 from tegula.quant import PackedWeight, pieces
+from tegula.runtime.torch_internals import copy_to, tree_leaves, tree_map_only
 from tegula.torch import blobs, library
 from tegula.torch.packed import RULES, PackedTensor, Rule, changed, is_packed, wrap
 
@@ -49,7 +49,7 @@ def _transpose(tensor: PackedTensor, *axes: Any) -> Any:
     )
 
 
-@_rule(aten.clone.default, aten._to_copy.default)
+@_rule(aten.clone.default, copy_to)
 def _copy(
     tensor: PackedTensor, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
 ) -> Any:
@@ -57,10 +57,11 @@ def _copy(
     if not tensor.description or not dtype.is_floating_point or reorders:
         return NotImplemented
     if device not in (None, tensor.device) and device.type != "cpu":
-        if device.type != "meta":
-            warnings.warn(
-                f"a packed weight is expanded to {dtype} to move to {device}", TegulaWarning, stacklevel=2
-            )
+        if device.type == "meta":
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device)
+        warnings.warn(
+            f"a packed weight is expanded to {dtype} to move to {device}", TegulaWarning, stacklevel=2
+        )
         return NotImplemented
     return wrap(tensor.blob.clone(), tensor.description, dtype, tensor.transposed)
 

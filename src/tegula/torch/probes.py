@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tegula import dispatch
 from tegula.dispatch import policies
+from tegula.runtime.torch_internals import tree_leaves, tree_map_only
 
 Case = tuple[tuple[Any, ...], dict[str, Any]]
 Draw = Callable[..., Tensor]

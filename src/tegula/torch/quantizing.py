@@ -5,19 +5,22 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from tegula import quant
 from tegula.errors import ArgumentError, TegulaWarning
 from tegula.quant import PackedSpec
-from tegula.torch import interfaces, layers
+from tegula.runtime.torch_internals import parameters_of
+from tegula.torch import interfaces, layers, transformers_internals
 from tegula.torch.calls import PLAIN
-from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, become, is_packed
+from tegula.torch.packed import KERNEL_DTYPES, PackedTensor, is_packed, restore, unpack
 
 M = TypeVar("M", bound=nn.Module)
 
 NOTE = "_tegula_note"
 """The attribute of a module that says why its weight was not quantized."""
+_HOOK = "_opens_records"
 _HEAD_FORMAT = "q8_0"
 """Coarse output weights cost far more accuracy than they save memory."""
 
@@ -27,23 +30,35 @@ def _transformers_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, base)]
 
 
+def _classifiers(model: Any) -> set[nn.Module]:
+    """The layers beyond the base model that give one number for each label."""
+    heads = set(model.modules()) - set(model.base_model.modules()) - {model.get_output_embeddings()}
+    return {
+        head for head in heads if isinstance(head, nn.Linear) and head.out_features == model.config.num_labels
+    }
+
+
 def _matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor, bool, str]]:
     """Each weight of a product, whether it is stored transposed, and any reason to leave it."""
     models = _transformers_models(model)
     experts = interfaces.loaded().get("experts")
     routers: set[nn.Module] = set()
-    sensitive = {name for each in models for name in getattr(each, "_keep_in_fp32_modules", None) or ()}
+    sensitive = {name for each in models for name in transformers_internals.float32_modules(each)}
+    classifiers = {head for each in models for head in _classifiers(each)}
     for name, module in model.named_modules():
         if experts and any(map(experts.is_experts, module.children())):
             routers.update(module.children())
         if experts and experts.is_experts(module):
             reason = "its experts are stored transposed" if module.is_transposed else ""
             for role in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-                yield name, module, module._parameters.get(role), False, reason
+                yield name, module, parameters_of(module).get(role), False, reason
         elif finding := layers.recognize_linear(module):
             reason = "it routes tokens to experts" if module in routers else finding.reason
             reason = "its model keeps it in float32" if sensitive & set(name.split(".")) else reason
-            yield name, module, module._parameters.get("weight"), not isinstance(module, nn.Linear), reason
+            reason = (
+                "it gives a task's labels, and is likely to be trained" if module in classifiers else reason
+            )
+            yield name, module, parameters_of(module).get("weight"), not isinstance(module, nn.Linear), reason
 
 
 def check(format: Any) -> None:
@@ -103,20 +118,34 @@ def _is_adapter(model: nn.Module, name: str) -> bool:
 def replace(model: nn.Module, by_identity: dict[int, Tensor]) -> None:
     """Every module that shares a weight gets the same new one."""
     for module in model.modules():
-        for name, parameter in module._parameters.items():
-            module._parameters[name] = by_identity.get(id(parameter), parameter)
+        for name, parameter in parameters_of(module).items():
+            parameters_of(module)[name] = by_identity.get(id(parameter), parameter)
 
 
 def announce(model: nn.Module) -> None:
     """Tells transformers whether there are packed weights, which it then saves through our quantizer."""
     for each in _transformers_models(model)[:1]:
         interfaces.loaded()["quantizer"].announce(each)
+        if handle := vars(each).pop(_HOOK, None):
+            handle.remove()
+        if any(map(is_packed, each.parameters())):
+            vars(each)[_HOOK] = each.register_load_state_dict_pre_hook(open_records)
+
+
+def open_records(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take what `save_pretrained` wrote, as `Trainer` does when it resumes.
+
+    Stored pickles refer to this function by its name and module.
+    """
+    for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if getattr(state.get(name), "dtype", None) is torch.uint8 and parameter.is_floating_point():
+            state[name] = restore(state[name], parameter.dtype, False, f"the weight {name!r}")
 
 
 def dequantize(model: M) -> M:
     """Turns every packed weight into a dense one of its dtype, in place."""
     for parameter in model.parameters():
         if is_packed(parameter):
-            become(parameter, parameter.detach().dequantize().contiguous())
+            unpack(parameter)
     announce(model)
     return model

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from tegula.torch import probes, swapping
-from tegula.torch.calls import wants_gradients
+from tegula.torch import probes, swapping, transformers_internals
+from tegula.torch.calls import is_autocasting, wants_gradients
 from tegula.torch.findings import Finding
 from tegula.torch.scan_functions import STAND_INS, StandIn
 
@@ -59,7 +59,7 @@ def _replacement(name: str, stock: Any) -> Callable[..., Any] | None:
     def replacement(*arguments: Any, **named: Any) -> Any:
         is_known = len(arguments) <= count and all(named.get(name) is None for name in foreign)
         # transformers' chunked forms are far quicker to differentiate than a loop over the steps.
-        if is_known and not wants_gradients(*arguments, *named.values()):
+        if is_known and not wants_gradients(*arguments, *named.values()) and not is_autocasting():
             result = function(*arguments, **{name: x for name, x in named.items() if name in shared})
             if result is not None:
                 return result
@@ -139,9 +139,11 @@ def recognize(module: nn.Module) -> Finding | None:
     )
     if not found.replaced:
         return Finding("scan", refusal) if refusal else None
-    if any("forward" in vars(each) for each in vars(module).get("_kernel_funcs", {}).values()):
+    if any("forward" in vars(each) for each in transformers_internals.hub_kernels(module)):
         return Finding("scan", "it runs kernels from the hub")
     if obstacle := swapping.obstacle(module):
         return Finding("scan", obstacle)
     kernels = {name: f"{STAND_INS[name].op}/tile_float32" for name in sorted(found.replaced)}
+    if is_autocasting():
+        kernels, refusal = {}, "under autocast its steps have dtypes of their own"
     return Finding("scan", note=refusal, apply=lambda: swapping.swap(module, methods), kernels=kernels.copy)

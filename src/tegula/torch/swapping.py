@@ -47,7 +47,24 @@ def _subclass(stock: Any, methods: Methods) -> Any:
         "__prepare_scriptable__": _stock_copy,
         "_tegula_stock": stock,
     }
-    return type(stock)(stock.__name__, (stock,), own)
+    return _metaclass(type(stock))(stock.__name__, (stock,), own)
+
+
+@functools.cache
+def _metaclass(base: Any) -> Any:
+    """Makes our subclass equal to the stock class, by which tools such as `quantize_dynamic` find layers."""
+
+    def stock_of(cls: Any) -> Any:
+        return vars(cls).get("_tegula_stock", cls) if isinstance(cls, type) else cls
+
+    class LikeStock(base):
+        def __eq__(cls, other: object) -> bool:
+            return stock_of(cls) is stock_of(other)
+
+        def __hash__(cls) -> int:
+            return type.__hash__(stock_of(cls))
+
+    return LikeStock
 
 
 def _stock_copy(module: nn.Module) -> nn.Module:

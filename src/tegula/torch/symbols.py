@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tegula.runtime.torch_internals import parameters_of
 from tegula.torch import swapping
 
 MISSING = "<missing>"
@@ -148,12 +149,12 @@ class Symbol:
 
 def fact(module: nn.Module, name: str) -> Any:
     """All that a trace learns from one attribute."""
-    parameter = module._parameters.get(name)
+    parameter = parameters_of(module).get(name)
     return vars(module).get(name, MISSING) if parameter is None else (parameter.dtype, parameter.ndim)
 
 
 def still_hold(module: nn.Module, facts: dict[str, Any]) -> bool:
-    parameters, attributes = module._parameters, module.__dict__
+    parameters, attributes = parameters_of(module), module.__dict__
     for name, value in facts.items():
         now = fact(module, name) if name in parameters else attributes.get(name, MISSING)
         if now is not value and (type(now) is not type(value) or now != value):
@@ -188,7 +189,7 @@ def trace(module: nn.Module, dtype: torch.dtype, facts: dict[str, Any]) -> Symbo
         if name == "__class__":
             return type(shadow)
         facts[name] = fact(module, name)
-        if name in module._parameters or name in vars(module) or not hasattr(stock, name):
+        if name in parameters_of(module) or name in vars(module) or not hasattr(stock, name):
             value = getattr(module, name)
             if isinstance(value, nn.Parameter) and value.ndim == 1 and value.is_floating_point():
                 return Symbol(f".{name}", value.dtype, min(value.dtype.itemsize, dtype.itemsize))

@@ -121,6 +121,23 @@ def nf4_decoding() -> Result:
     return _compare("SmolLM2-135M NF4, decoding a token", _decode, ours, stock, 4).per(_STEPS)
 
 
+def lora_under_autocast() -> Result:
+    torch, peft, ids = harness.peer("torch"), harness.peer("peft"), _ids(_SHORT_PROMPT)
+    base = harness.peer("tegula.torch").from_pretrained(_SMOL, quantize="q4_0", dtype="float32")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    losses = {}
+
+    def step(is_cast: bool) -> None:
+        with torch.autocast("cpu", enabled=is_cast):
+            losses[is_cast] = model(ids, labels=ids).loss
+        losses[is_cast].backward()
+
+    label = "SmolLM2-135M q4_0, a LoRA step under autocast"
+    times = harness.in_turns([functools.partial(step, x) for x in (True, False)], _LEAST_ROUNDS, pause=0)
+    harness.check(label, losses[True], losses[False], _TOLERANCES["bfloat16"])
+    return harness.result_of(label, "without autocast", times[0], times[1], 1 / 1.5)
+
+
 def listed(name: str, dtype: str) -> Iterator[Result]:
     loader, works = _LISTED[name]
     stock = getattr(harness.peer("transformers"), loader).from_pretrained(name, dtype=dtype)
@@ -145,3 +162,4 @@ def run() -> Iterator[Result]:
     for family, dtype in itertools.product(_TINY, _TOLERANCES):
         yield from tiny(family, dtype)
     yield nf4_decoding()
+    yield lora_under_autocast()

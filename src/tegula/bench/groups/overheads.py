@@ -33,6 +33,10 @@ def run() -> Iterator[Result]:
 
     launch = _repeated(lambda: ct.launch(None, (1,), user_kernels.add, (a, b, c, 8)))
     yield harness.compare("a cached launch", launch, tiny_add, 1 / 1.5).per(_CALLS)
+    operands = (left, right, torch.zeros(8), 8)
+    on_tensors = _repeated(lambda: ct.launch(None, (1,), user_kernels.add, operands))
+    yield harness.compare("a cached launch on tensors", on_tensors, tiny_add, 1).per(_CALLS)
+    harness.check("add", operands[2], a + b, 0)
     with tegula.capture() as graph:
         launch()
     c[:] = 0
