@@ -61,7 +61,7 @@ def test_a_plan_that_was_being_made_during_a_registration_is_not_kept(toy):
 
 
 def test_plans_do_not_pile_up(toy, monkeypatch):
-    monkeypatch.setattr("tegula.dispatch.op._MAX_PLANS", 5)
+    monkeypatch.setattr("tegula.dispatch.lookup._MAX_PLANS", 5)
     toy.add("k")
     for rows in range(1, 20):
         toy.op(np.ones((rows, 1)))

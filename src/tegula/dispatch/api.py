@@ -14,6 +14,7 @@ from tegula.compiler import dtypes
 from tegula.dispatch import (
     costs,
     formulas,
+    lookup,
     placement,
     policies,
     registry,
@@ -23,7 +24,7 @@ from tegula.dispatch import (
     tuning,
 )
 from tegula.dispatch.calls import Call, Problem, require_known
-from tegula.dispatch.op import Op, circumstances, flat, is_foreign, keep_form, key_by_specs, keyed_objects
+from tegula.dispatch.op import Op
 from tegula.dispatch.plans import log
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
@@ -228,16 +229,24 @@ def select(
 ) -> Selected:
     """The kernel that would run this call, tuned first if the policy says so. Tensors may be specs."""
     definition = registry.definition_of(op)
-    parts = (arguments, regime, platform, kernel, circumstances(definition), *named, *named.values())
-    selected, _ = definition.forms.get(key := key_by_specs(parts, is_exact=True), (None, None))
+    parts = (
+        arguments,
+        regime,
+        platform,
+        kernel,
+        lookup.circumstances_of(definition)(),
+        *named,
+        *named.values(),
+    )
+    selected, _ = definition.forms.get(key := lookup.key_by_specs(parts, is_exact=True), (None, None))
     if selected is None:
         bound = selection.bind(definition, arguments, named)
         chosen = selection.resolved(definition, bound, kernel=kernel, regime=regime, platform=platform)
         if regime is None and platform is None:
             chosen = tuning.settled(definition, chosen, bound, kernel)
         selected = Selected(definition, chosen.admitted[0], chosen.receipt)
-        if key is not None and not any(map(is_foreign, flat(parts))):
-            keep_form(definition, key, (selected, keyed_objects(parts)))
+        if key is not None and not any(map(lookup.is_foreign, lookup.flat(parts))):
+            lookup.keep_form(definition, key, (selected, lookup.keyed_objects(parts)))
     log.info("%s selects %s: %s", selected.receipt.call, selected.name, selected.receipt.reason)
     return selected
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,13 +72,14 @@ class Plan:
         self._mutated = [self._roles.index(name) for name in definition.mutates]
         self._check_targets(bound, out)
         chosen = chosen if self._is_traced else tuning.settled(definition, chosen, bound, kernel)
-        self.generation, self._policy = chosen.generation, chosen.receipt.policy
+        self._policy = chosen.receipt.policy
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
         self._gives_torch = is_torch(next(filter(is_array, leaves(bound).values()), None))
         self._outputs, self._keywords = running.written(definition, call), tuple(named)
         self._allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
         self._is_empty = running.is_empty(definition, call)
         self._kernel = chosen.admitted[0]
+        self._choice = (self._kernel, chosen.config, self._is_empty)
         self._function = running.runner(definition, self._kernel, chosen.config, self._roles)
         self._check_values, self._described = definition.check_values, call.arguments
         if (platform := chosen.receipt.platform).device != devices.HOST:
@@ -125,16 +125,19 @@ class Plan:
 
     def resized(self, numbers: list[int]) -> Plan:
         """The plan for other sizes, given the results of its guard. The two share their programs."""
-        plan, rest = copy.copy(self), iter(numbers)
-
-        def taken(count: int) -> list[int]:
-            return [next(rest) for _ in range(count)]
-
-        plan.kept, plan._described = [], {}
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self), _described={})
         if self._allocate:
-            specs = [x and Spec(taken(x.ndim), x.dtype, taken(x.ndim)) for x in self._outputs]
+            specs, at = [], 0
+            for old in self._outputs:
+                start, middle, at = (at, at + old.ndim, at + 2 * old.ndim) if old else (at, at, at)
+                specs.append(old and Spec(numbers[start:middle], old.dtype, numbers[middle:at]))
             plan._allocate = self._allocator(specs)
         return plan
+
+    def share_programs(self, others: Iterable[Plan]) -> None:
+        """Takes those of a plan for the same form that runs the same function."""
+        self._replayer = next((x._replayer for x in others if x._choice == self._choice), self._replayer)
 
     def _surprise_of(self, chosen: Selection, expect: str | None) -> str | None:
         kernels = self._definition.kernels
@@ -217,7 +220,7 @@ class Plan:
             if self._has_torch:
                 # Autograd must learn that a tensor which it has saved is being overwritten.
                 torch_internals.increment_versions([x for x in running.as_outputs(target) if is_torch(x)])
-        values = (target, arguments, *named.values())
+        values = (target, arguments, *named.values()) if named else (target, arguments)
         if profiling.active or not self._is_plain:
             self._run_with_care(values)
         elif not (self._replayer.replay(values) or self._replayer.record(values)):

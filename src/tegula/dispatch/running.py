@@ -17,6 +17,7 @@ from tegula.dispatch.registry import Config, Definition, Kernel
 from tegula.errors import TegulaError
 from tegula.runtime import device_arrays, devices, recording, timing
 from tegula.runtime.arrays import Spec, address_of
+from tegula.runtime.placeholders import dense_strides
 
 _ALIGNMENT = 64
 # Below this, aligning an output costs more than its split cache lines would.
@@ -100,7 +101,7 @@ def allocator(spec: Spec | None, device: str = devices.HOST) -> Callable[[], Any
         return lambda: None
     if device != devices.HOST:
         return lambda: device_arrays.allocate(devices.queue_of(device), spec)
-    if spec.nbytes < _WORTH_ALIGNING and spec.strides == Spec(spec.shape, spec.dtype).strides:
+    if spec.nbytes < _WORTH_ALIGNING and spec.strides == dense_strides(spec.shape):
         return functools.partial(np.empty, spec.shape, spec.dtype)
     # A contract may order an output's axes differently in memory, such as with the channels last.
     strides = [stride * spec.itemsize for stride in spec.strides] if spec.size else None

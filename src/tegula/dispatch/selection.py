@@ -57,8 +57,6 @@ class Selection:
     is_tuned: bool = False
     invalid: InvalidCall | None = None
     contest: Contest | None = None
-    generation: object = None
-    """The definition's, from before anything was looked at."""
 
     @property
     def valid_call(self) -> Call:
@@ -124,7 +122,6 @@ def choose(
 ) -> Selection:
     """A `Kernel` object is final; a name is one override among the others."""
     registry.plugins()
-    generation = definition.generation
     policy = policies.scope.get().policy_for(definition.name)
     described = {name: describe(name, value) for name, value in arguments.items()}
     try:
@@ -142,7 +139,7 @@ def choose(
         if override is not None and override.choice in OBJECTIVES:
             asked, override = dataclasses.replace(policy, objective=override.choice), None
         held = Contest(definition, call, asked, platform, override, explains)
-        return dataclasses.replace(held.selection(), contest=held, generation=generation)
+        return dataclasses.replace(held.selection(), contest=held)
 
     if not isinstance(kernel, Kernel):
         return contest(overrides.applicable(call, kernel))

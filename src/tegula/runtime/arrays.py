@@ -191,11 +191,9 @@ def view_of_tensor(tensor: Any) -> Array:
 
 def tensor_allocator(spec: Spec) -> Callable[[], Any]:
     """Gives a function that makes tensors in torch's own memory, which alone can be resized."""
-    model = as_torch(np.empty(0, spec.dtype))
-    if spec.strides == Spec(spec.shape, spec.dtype).strides:
-        allocate = functools.partial(model.new_empty, spec.shape)
-    else:
-        allocate = functools.partial(model.new_empty_strided, spec.shape, spec.strides)
+    allocate = functools.partial(
+        torch_internals.empty_on_host, spec.shape, spec.strides, _torch_dtype(spec.dtype)
+    )
     if spec.nbytes < _WORTH_HUGE_PAGES or sys.platform != "linux":
         return allocate
     advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
@@ -221,9 +219,14 @@ def as_torch(array: Array) -> Any:
 
 
 @functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@functools.cache
 def _by_way_of_bits(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
     """NumPy takes microseconds to name a dtype, or to parse a name."""
-    return np.dtype(f"u{dtype.itemsize}"), getattr(sys.modules["torch"], dtype.name)
+    return np.dtype(f"u{dtype.itemsize}"), _torch_dtype(dtype)
 
 
 class _DLTensor(ctypes.Structure):

@@ -6,11 +6,12 @@ from typing import Any
 from tegula.runtime import native, threads
 
 
-def _not_loaded(values: tuple[Any, ...], is_exact: bool) -> None:
+def _not_loaded(values: tuple[Any, ...], is_exact: bool | None) -> None:
     return None
 
 
-_describe: Callable[[tuple[Any, ...], bool], bytes | None] = _not_loaded
+describe: Callable[[tuple[Any, ...], bool | None], bytes | None] = _not_loaded
+"""Given None for `is_exact`, the key is exact, or None if autograd or a tracer may want to see the call."""
 
 
 def call_key(values: tuple[Any, ...], is_exact: bool = True) -> bytes | None:
@@ -24,12 +25,12 @@ def call_key(values: tuple[Any, ...], is_exact: bool = True) -> bytes | None:
 
     It gives None for a tensor outside host memory, over 8 axes, an int past 64 bits, or too many values.
     """
-    return _describe(values, is_exact) or _describe_afresh(values, is_exact)
+    return describe(values, is_exact) or _afresh(values, is_exact)
 
 
-def _describe_afresh(values: tuple[Any, ...], is_exact: bool) -> bytes | None:
+def _afresh(values: tuple[Any, ...], is_exact: bool) -> bytes | None:
     """Native code also declines until it has been told the settings, and again when torch arrives."""
-    global _describe
+    global describe
     threads.refresh()
-    _describe = native.runtime().describe
-    return _describe(values, is_exact)
+    describe = native.runtime().describe
+    return describe(values, is_exact)

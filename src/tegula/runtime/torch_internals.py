@@ -20,6 +20,7 @@ PATHS = {
     "functorch_interpreter": "torch._C._functorch:peek_interpreter_stack",
     "fused_attention": "torch:ops.aten._native_multi_head_attention.default",
     "fused_encoder_layer": "torch:ops.aten._transformer_encoder_layer_fwd.default",
+    "empty_on_host": "torch:_C._dynamo.guards._empty_strided_cpu",
     "increment_versions": "torch._C:_increment_version",
     "is_alias_of": "torch._C:_is_alias_of",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",

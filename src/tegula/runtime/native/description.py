@@ -1,13 +1,28 @@
 """Describes a call's arguments exactly, but for where their memory lies. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, state
+from tegula.runtime.native import arguments, state, tensors
 from tegula.runtime.native.translate import Word, c, machine, shared
+
+# A description keeps no arrays, so that word says what it has met.
+_TENSORS = arguments.ARRAY_COUNT
+_HAS_TENSOR, _REQUIRES_GRAD, _DISPATCHES = 1, 2, 4
+
+
+def describe_call(reading: Word, values: Word, is_exact: Word) -> Word:
+    reading[_TENSORS] = 0
+    if not describe_value(reading, values, is_exact != shared[state.FALSE]):
+        return 0
+    met = is_exact == shared[state.NONE] and reading[_TENSORS]
+    return not (met and (met & _DISPATCHES or tensors.is_observed(met & _REQUIRES_GRAD)))
 
 
 def describe_array(reading: Word, value: Word, is_exact: Word) -> Word:
     view = machine.stack(arguments.VIEW_WORDS)
     if not arguments.view_array(view, value) or view[arguments.RANK] > arguments.MAX_RANK:
         return 0
+    if view[arguments.DTYPE] < 0:
+        reading[_TENSORS] |= _HAS_TENSOR | _REQUIRES_GRAD * tensors.requires_grad(value)
+        reading[_TENSORS] |= _DISPATCHES * tensors.dispatches(value)
     traits = view[arguments.RANK] << 8 | view[arguments.IS_WRITABLE] << 16 | view[arguments.ITEMSIZE] << 32
     arguments.add_key(reading, arguments.ARRAY | traits)
     arguments.add_key(reading, view[arguments.DTYPE])

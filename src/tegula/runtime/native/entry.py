@@ -94,7 +94,7 @@ def describe(module: Word, values: Word, count: Word) -> Word:
     reading[arguments.JOB] = machine.stack(arguments.MAX_WORDS)
     reading[arguments.KEY_LENGTH] = 0
     reading[arguments.JOB_LENGTH] = 0
-    if needs_refresh() or not description.describe_value(reading, values[0], values[1] == shared[state.TRUE]):
+    if needs_refresh() or not description.describe_call(reading, values[0], values[1]):
         return owned(shared[state.NONE])
     return key_of(reading)
 

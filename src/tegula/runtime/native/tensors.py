@@ -33,8 +33,25 @@ def tensors_among(reading: Word, mask: Word) -> Word:
     return found
 
 
-def may_be_observed(reading: Word) -> Word:
-    """Whether a tracer or autograd may have an interest in this launch."""
+def requires_grad(tensor: Word) -> Word:
+    query = shared[state.REQUIRES_GRAD]
+    return not query or machine.call(query, tensor[_IMPLEMENTATION]) & _BOOL != 0
+
+
+def dispatches(tensor: Word) -> Word:
+    """Whether its class has a `__torch_dispatch__` of its own."""
+    if tensor[arguments.TYPE] == shared[state.TENSOR_TYPE]:
+        return 0
+    own = c.PyObject_GetAttrString(tensor[arguments.TYPE], "__torch_dispatch__")
+    plain = own and c.PyObject_GetAttrString(shared[state.TENSOR_TYPE], "__torch_dispatch__")
+    c.PyErr_Clear()
+    c.Py_DecRef(own)
+    c.Py_DecRef(plain)
+    return own != plain
+
+
+def is_observed(any_requires_grad: Word) -> Word:
+    """Whether a tracer or autograd may have an interest in work on some tensors."""
     if not shared[state.IS_KEY_INCLUDED]:
         return 1
     keys = shared[state.TRACING_KEYS]
@@ -45,11 +62,14 @@ def may_be_observed(reading: Word) -> Word:
     level = c.PyDict_GetItemWithError(shared[state.DUAL_LEVEL_OWNER], shared[state.DUAL_LEVEL_NAME])
     if not level or c.PyLong_AsLongLong(level) >= 0:
         return 1
+    return any_requires_grad and machine.call(shared[state.IS_GRAD_ENABLED]) & _BOOL
+
+
+def may_be_observed(reading: Word) -> Word:
+    found = 0
     for number in range(reading[arguments.ARRAY_COUNT]):
-        tensor = tensor_at(reading, number)
-        if tensor and machine.call(shared[state.REQUIRES_GRAD], tensor[_IMPLEMENTATION]) & _BOOL:
-            return machine.call(shared[state.IS_GRAD_ENABLED]) & _BOOL
-    return 0
+        found |= tensor_at(reading, number) and requires_grad(tensor_at(reading, number))
+    return is_observed(found)
 
 
 def tell_torch(reading: Word, kernel: Word, written: Word) -> Word:
