@@ -223,7 +223,9 @@ class Plan:
         values = (target, arguments, *named.values()) if named else (target, arguments)
         if profiling.active or not self._is_plain:
             self._run_with_care(values)
-        elif not (self._replayer.replay(values) or self._replayer.record(values)):
+        elif (calls := self._replayer).start(values) is not None and not (
+            calls.replay(values) or calls.record(values)
+        ):
             self._call_kernel(*values)
         return self._returned(target) if self._mutated else target
 

@@ -161,7 +161,7 @@ class Definition:
     forms: dict[Any, Any] = field(default_factory=dict)
     """For calls that differ only in their extents, the plans that serve a range of those."""
     generation: object = field(default_factory=object)
-    """Part of each key. An invalidation replaces it, so a plan that was being made meanwhile is never found."""
+    """Part of each key. An invalidation replaces it, so a plan made meanwhile is never found."""
     warned_fallbacks: set[tuple[str | None, ...]] = field(default_factory=set)
 
     def problem(self, /, *arguments: Any, **named: Any) -> Problem:

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -85,17 +85,24 @@ class Program:
                 return False
             if self._device:
                 return self._device.run(self._words, values, observer)
-        outcome = self._replay(self._words, values, _new_workspace, observer, False)
+        outcome = self._replay(self._words, _new_workspace, self._fail, observer, False, values)
         if outcome is True:
             # Without arguments it is part of a capture, which is replayed as it was recorded.
             if values and (recording.is_capturing() or devices.backend() != devices.HOST):
                 return False
             threads.refresh()
-            outcome = self._replay(self._words, values, _new_workspace, observer, True)
-        if type(outcome) is tuple:
-            launch = self.launches[outcome[0]]
-            raise launch.error() if launch.error else launch.specialization.failure(outcome[1])
+            outcome = self._replay(self._words, _new_workspace, self._fail, observer, True, values)
         return outcome is None
+
+    def starter(self) -> Callable[[Values], object] | None:
+        """A native function that gives None if it has run the program, and else leaves the call to `run`."""
+        if not self._is_plain:
+            return None
+        return functools.partial(self._replay, self._words, _new_workspace, self._fail, None, False)
+
+    def _fail(self, number: int, report: bytes) -> NoReturn:
+        launch = self.launches[number]
+        raise launch.error() if launch.error else launch.specialization.failure(report)
 
     def written_among(self, values: Values) -> list[Any]:
         """The torch tensors among a call's arguments that it writes."""

@@ -172,12 +172,17 @@ class Replayer:
         checks_constants: bool = True,
     ) -> None:
         """With `patience` it lets so many calls go unserved first, and a failure to record is no error."""
-        self.function, self.programs = function, tuple[Program, ...]()
+        self.function = function
+        self._order(())
         self._shapes, self._patience, self._checks_constants = shapes, patience, checks_constants
         self._misses = self._recordings = self._failures = 0
 
+    def _order(self, programs: tuple[Program, ...]) -> None:
+        """The latest to run comes first. `start` tries it with no Python, and gives None if it ran."""
+        self.programs, self.start = programs, (programs and programs[0].starter()) or bool
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"programs": ()}
+        return vars(self) | {"programs": (), "start": bool}
 
     def __call__(self, *values: Any) -> None:
         if not (program := self.replay(values) or self.record(values)):
@@ -204,7 +209,7 @@ class Replayer:
         for program in programs:
             if program.run(values):
                 if program is not programs[0]:
-                    self.programs = (program, *[other for other in self.programs if other is not program])
+                    self._order((program, *[other for other in self.programs if other is not program]))
                 return program
         return None
 
@@ -244,7 +249,7 @@ class Replayer:
         return trace(self.function, values, self._shapes, checks_constants=self._checks_constants)
 
     def _keep(self, program: Program) -> Program:
-        self.programs = (program, *self.programs[: _MOST_PROGRAMS - 1])
+        self._order((program, *self.programs[: _MOST_PROGRAMS - 1]))
         self._recordings += 1
         _replayers.add(self)
         return program
@@ -265,4 +270,5 @@ def _viewed(value: Any) -> Any:
 def forget_all() -> None:
     """Lets go of the code that programs hold. Each is recorded again if it is still in use."""
     for replayer in list(_replayers):
-        replayer.programs, replayer._recordings = (), 0
+        replayer._order(())
+        replayer._recordings = 0

@@ -43,6 +43,9 @@ def describe_value(reading: Word, value: Word, is_exact: Word) -> Word:
             if not describe_value(reading, c.PyTuple_GetItem(value, place), is_exact):
                 return 0
         return 1
+    if value == shared[state.NONE]:
+        arguments.add_key(reading, arguments.END)
+        return 1
     if arguments.is_array(value):
         return describe_array(reading, value, is_exact)
     return arguments.read_other(reading, value, 1)

@@ -126,7 +126,7 @@ def evaluate(module: Word, values: Word, count: Word) -> Word:
     return result
 
 
-def run_admitted(program: Word, registers: Word, allocate: Word, observer: Word) -> Word:
+def run_admitted(program: Word, registers: Word, allocate: Word, fail: Word, observer: Word) -> Word:
     context = pool.take_context()
     if not context:
         return c.PyErr_NoMemory()
@@ -136,12 +136,18 @@ def run_admitted(program: Word, registers: Word, allocate: Word, observer: Word)
         pool.return_context(context)
         return 0
     outcome = replay.run_launches(program, registers, context, observer)
-    return conclude(outcome, context, c.PyLong_FromLongLong(registers[replay.ZERO]))
+    result = conclude(outcome, context, c.PyLong_FromLongLong(registers[replay.ZERO]))
+    if outcome != pool.FAILED:
+        return result
+    c.Py_DecRef(c.PyObject_CallObject(fail, result))
+    c.Py_DecRef(result)
+    return 0
 
 
 def run_program(module: Word, values: Word, count: Word) -> Word:
-    """Takes a program's words, its arguments, what makes a workspace, an observer, and whether Python has
-    been asked. Unless it ran, it gives False, or True if Python must be asked first.
+    """Takes `(words, allocate, fail, observer, has_asked_python, arguments)`; see `Program.run`.
+
+    Unless it ran, it gives False, or True if Python must be asked first.
     """
     if values[4] != shared[state.TRUE] and must_ask_python():
         return owned(shared[state.TRUE])
@@ -149,8 +155,9 @@ def run_program(module: Word, values: Word, count: Word) -> Word:
     registers = replay.new_registers(program)
     if not registers:
         return c.PyErr_NoMemory()
-    if replay.admits(program, values[1], registers):
-        result = run_admitted(program, registers, values[2], values[3] != shared[state.NONE] and values[3])
+    if replay.admits(program, values[5], registers):
+        observer = values[3] if values[3] != shared[state.NONE] else 0
+        result = run_admitted(program, registers, values[1], values[2], observer)
     else:
         result = owned(shared[state.FALSE])
     c.PyMem_RawFree(registers)

@@ -30,6 +30,7 @@ ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, EQUAL, UNEQUAL, AT_LEAST, STRIDE = rang
 # A workspace is a NumPy array that holds a count of runs that needed little of it, and then the arena.
 ALIGNMENT = 256
 RUNS_BEFORE_SHRINKING = 4096
+BRIEF_LAUNCHES = 4
 
 
 def read_argument_array(parameter: Word, value: Word, registers: Word) -> Word:
@@ -190,13 +191,16 @@ def run_launches(program: Word, registers: Word, context: Word, observer: Word) 
     job = machine.address(registers[program[REGISTERS + 1]])
     number = -1
     outcome = pool.DONE
-    pool.release_gil(context)
     while entry < end and outcome == pool.DONE:
         number += 1
         length = entry[pool.ENTRY_WORDS]
         sources = machine.address(entry[pool.ENTRY_WORDS + 1])
         for word in range(length):
             job[word] = registers[sources[2 * word]] + registers[sources[2 * word + 1]]
+        # Releasing the GIL takes longer than a few tiny launches.
+        is_brief = number < BRIEF_LAUNCHES and not entry[pool.OPEN_ENDED]
+        if not context[pool.SAVED_STATE] and not (is_brief and pool.is_tiny(entry, pool.count_blocks(job))):
+            pool.release_gil(context)
         outcome = pool.execute(entry, job, context)
         entry = machine.address(sources[2 * length])
         if observer and outcome == pool.DONE:
@@ -204,7 +208,6 @@ def run_launches(program: Word, registers: Word, context: Word, observer: Word) 
             answer = c.PyObject_CallNoArgs(observer)
             c.Py_DecRef(answer)
             outcome = pool.DONE if answer else pool.INTERRUPTED
-            pool.release_gil(context)
     pool.take_gil(context)
     registers[ZERO] = number
     return outcome
