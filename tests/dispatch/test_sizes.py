@@ -48,9 +48,9 @@ DECLARATIONS = {
     "a multiple": {"traits": {"M": MultipleOf(3)}},
     "a set": {"traits": {"M": {20, 41}}},
     "a filter": {"accepts": lambda call: ("bad_dimensions", "no") if call.sizes["M"] ** 0.5 > 6 else None},
-    "a filter of exact types": {
+    "a filter of types": {
         "accepts": lambda call: (
-            None if type(m := call.sizes["M"]) is int and m < 30 else ("bad_dimensions", "no")
+            None if isinstance(m := call.sizes["M"], int) and m < 30 else ("bad_dimensions", "no")
         )
     },
     "a cost": {"cost": lambda call: Cost(0, 0, overhead=call.sizes["M"] / 43.5)},
@@ -78,7 +78,7 @@ def scratch():
         return dispatch.Problem({"M": x.shape[0]}, {"y": Spec(x.shape, x.dtype)})
 
     yield scratch
-    del dispatch.registry.definitions["scratch"]
+    dispatch.registry.definitions.pop("scratch", None)
 
 
 def test_a_plugins_kernel_is_replayed_at_a_new_size(scratch):
