@@ -6,7 +6,7 @@ from ops.oracles import KERNELS, VIEWS, assert_close, assert_strides_do_not_matt
 
 import tegula
 from tegula import ops
-from tegula.ops.convolution import kernels, planar
+from tegula.ops.convolution import depthwise, planar
 
 BOTH = pytest.mark.parametrize("op", [ops.conv2d, ops.conv_transpose2d], ids=lambda op: op.name)
 
@@ -37,6 +37,10 @@ def test_random_settings_match_torch(op, seed, rng, need):
     for kernel in ("reference", "tile"):
         image = channels_last(x) if seed % 2 else x
         assert_matches_torch(need.module("torch"), op, image, *arrays, kernel=kernel, **options)
+    prepared = tegula.dispatch.prepare(op, channels_last(x), arrays[0], **options)
+    for kernel in ("reference", "tile"):
+        y = op(image, prepared.get("weight", arrays[0]), arrays[1], kernel=kernel, **options)
+        assert_close(y, op(image, *arrays, kernel="reference", **options))
 
 
 @KERNELS
@@ -164,7 +168,7 @@ def test_a_depthwise_convolution_multiplies_vectors():
     ops.conv2d(
         channels_last(np.ones((1, 40, 5, 5), np.float32)), np.ones((40, 1, 3, 3), np.float32), groups=40
     )
-    assembly = kernels._depthwise.specializations()[-1].assembly()
+    assembly = depthwise._depthwise.specializations()[-1].assembly()
     assert any(name in assembly for name in ("vfmadd231ps", "vfmadd213ps", "mulps", "fmla"))
 
 

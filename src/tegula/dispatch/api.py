@@ -279,7 +279,7 @@ def prepare(op: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
     call, found = chosen.valid_call, {}
     for role, function in chosen.admitted[0].prepare.items():
         if is_array(bound[role]):
-            value = function(samples.materialize({role: bound[role]})[role], call)
+            value = function(samples.materialize({role: bound[role]})[role], call, chosen.receipt.platform)
             found |= {} if value is None else {role: placement.to_device(value, call.device)}
     # A policy or an override may rule out the kernels that take the new form.
     admitted = selection.choose(definition, bound | found).admitted

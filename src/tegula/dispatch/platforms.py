@@ -61,6 +61,11 @@ class Platform:
         """Describes any CPU that `TEGULA_CPU` could name."""
         return _of_target(Target.parse(model), threads)
 
+    @property
+    def lanes(self) -> int:
+        """How many float32 a CPU's vector holds."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
     def __str__(self) -> str:
         return " ".join(filter(None, (self.device, self.vendor, self.architecture, self.model)))
 
@@ -128,9 +133,9 @@ def roofline_of(platform: Platform, *, may_measure: bool = True) -> Roofline:
         return Roofline(*_NOMINAL_GPU)
     if may_measure and platform == this_platform():
         return _measured_roofline(_roofline_file())
-    lanes = 16 if "avx512bw" in platform.features else 8 if "avx2" in platform.features else 4
     return Roofline(
-        4 * lanes * _NOMINAL_HERTZ * platform.threads, _NOMINAL_CORE_BANDWIDTH * min(platform.threads, 8)
+        4 * platform.lanes * _NOMINAL_HERTZ * platform.threads,
+        _NOMINAL_CORE_BANDWIDTH * min(platform.threads, 8),
     )
 
 

@@ -80,7 +80,7 @@ class Kernel:
     precision: Precision = NOT_AUDITED
     configs: Callable[..., Sequence[Config]] | None = None
     """Of the call, or of the call and the platform: the configurations to tune among, the default first."""
-    prepare: Mapping[str, Callable[[Any, Call], Any]] = field(default_factory=dict)
+    prepare: Mapping[str, Callable[[Any, Call, Platform], Any]] = field(default_factory=dict)
     """For a role, turns a constant NumPy array into a form that runs faster, or gives None; see `prepare`."""
     capturable: bool = False
     """Whether all its work is tile launches, which a graph can replay."""

@@ -55,6 +55,13 @@ class Epilogue(NamedTuple):
         tiles = tuple(load(*pair) for pair in zip(operands, self.repeats, strict=True))
         return ct.broadcast_to(self.function(y, *tiles), y.shape)
 
+    def prefetch(self, out: ct.Partition, operands: Operands) -> None:
+        """Starts to fetch the output's tile, and that of each operand which is as large."""
+        out.prefetch()
+        for operand, repeats in ct.static_iter(zip(operands, self.repeats, strict=True)):
+            if not any(repeats):
+                ct.prefetch(operand, out.index, out.tile_shape)
+
     def store(self, out: ct.Partition, y: ct.Tile, operands: Operands) -> None:
         out.store(self.apply(y.reshape(out.tile_shape), operands, out.index).astype(out.dtype))
 

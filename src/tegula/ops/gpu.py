@@ -193,7 +193,7 @@ def declarations(row: Row, on_cpu: dict[str, Any]) -> dict[str, Any]:
         own = own_configs(call) if own_configs else []
         return retile(call, own) if retile else own
 
-    changes: dict[str, Any] = {"precision": precision, "configs": configs}
+    changes: dict[str, Any] = {"precision": precision} | ({"configs": configs} if retile else {})
     if row.unfit:
         changes["accepts"] = lambda call, platform: (Code.LIMIT, row.unfit)
     return changes

@@ -149,7 +149,7 @@ def _linear(
     epilogue.store(out, activations.activate(product, activation), operands)
 
 
-def _packed(weight: Array, call: Call) -> PackedWeight | None:
+def _packed(weight: Array, call: Call, platform: dispatch.Platform) -> PackedWeight | None:
     """Fewer outputs than a panel has would be mostly padding."""
     gains = weight.dtype.name in UP_TO_FLOAT32 and weight.shape[0] >= PANEL and weight.size
     return quant.pack(weight) if gains else None

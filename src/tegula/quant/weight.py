@@ -213,7 +213,7 @@ def joined(pieces: Sequence[Parts]) -> Parts:
     return each_part(lambda *same: np.concatenate(same), *pieces)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -227,7 +227,7 @@ def assemble(spec: PackedSpec, read: Reader, remainder: Mapping[str, Array] | No
         for start, stop in chunks(rows, depth):
             pieces = format.to_fields(depth, read(matrix * rows + start, matrix * rows + stop))
             fields = fields or [
-                None if piece is None else _aligned_zeros((*stack, spec.panels, piece.shape[1]), piece.dtype)
+                None if piece is None else aligned_zeros((*stack, spec.panels, piece.shape[1]), piece.dtype)
                 for piece in pieces
             ]
             for field, piece in zip(fields, pieces, strict=True):

@@ -245,6 +245,9 @@ class Partition:
     def load(self, *, padding_mode: PaddingMode = PaddingMode.UNDETERMINED) -> Tile:
         return windows.load(self._window(), self.tile_shape, padding_mode)
 
+    def prefetch(self) -> None:
+        language.prefetch(self._array, self.index, self.tile_shape)
+
     def store(self, tile: Operand) -> None:
         windows.store(self._window(), tile, self.tile_shape)
 

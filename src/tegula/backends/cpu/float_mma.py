@@ -94,6 +94,7 @@ def _outer_products(product: Product, lanes: int) -> None:
     prefetched = (product.x, product.y) if product.rows > block[0] and not product.batch else ()
     arrays = (product.array_behind(operand) for operand in prefetched)
     lookaheads = [Lookahead(product, window, calls) for window in arrays if window]
+    lookaheads += [Lookahead(product, window, calls, is_next=False) for window in tiles.prefetches]
 
     def multiply_strip(first: Index, count: int) -> None:
         y = _packed(product, first, count, block[1], depth) if packs else _shifted(product, first)
@@ -155,7 +156,7 @@ def _reads_well(product: Product, block: tuple[int, int]) -> bool:
     limit = _CACHED_BYTES if plan.is_fused(y) else _CACHED_SCRATCH_BYTES
     # Panels of an array may compete for the same cache sets, which many passes over them would feel.
     is_in_panels = reach <= block[1] * y.dtype.itemsize and (
-        product.rows <= 8 * block[0] or not plan.is_fused(y)
+        product.rows <= 8 * block[0] or product.columns <= block[1] or not plan.is_fused(y)
     )
     return is_in_panels or (reach * product.depth <= limit and y.size * y.dtype.itemsize <= 2 * limit)
 

@@ -10,6 +10,7 @@ the number of a failed check and its details to `failure`.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -74,6 +75,17 @@ def _turns(start: Val, stop: Val, step: Val) -> Val:
     return ((low < high) & step.ne(0)).select(turns, 0).to(I64)
 
 
+def _prefetches_before_products(block: Block) -> set[Op]:
+    """Those of the size of the next float product. It spreads them over its work, where a burst stalls."""
+    found, size = set(), 0
+    for op in reversed(block.ops):
+        if op.regions or op.kind in ("mma", "mma_scaled"):
+            size = op.result.size if op.kind == "mma" and not integer_mma.applies(op) else 0
+        elif op.kind == "prefetch" and math.prod(op.attrs["shape"]) == size:
+            found.add(op)
+    return found
+
+
 class _Statements:
     def __init__(self, kernel: ir.Kernel, tiles: Tiles, job: Val, failure: Val) -> None:
         self.tiles, self.code, self.scalars = tiles, tiles.code, tiles.scalars
@@ -85,9 +97,11 @@ class _Statements:
             ty = _scalar_type(param)
             word = job.offset(place, I64).load({"p": POINTER, "f": F64}.get(ty.kind, I64))
             self.scalars[param] = word if ty == POINTER else word.to(ty)
+        self._deferred: set[Op] = set()
         self.run(kernel.entry)
 
     def run(self, block: Block) -> None:
+        self._deferred |= _prefetches_before_products(block)
         for op in block.ops:
             with self.tiles.loops.entering(Scope()):
                 getattr(self, f"_{op.kind}", self._fusable)(op)
@@ -136,6 +150,9 @@ class _Statements:
 
     def _prefetch(self, op: Op) -> None:
         window = self.tiles.open_window(op, op.attrs["shape"])
+        if op in self._deferred:
+            self.tiles.prefetches.append(window)
+            return
         line = memory.CACHE_LINE // op.operands[0].dtype.itemsize
         spans = [
             Span(size, line if stride == 1 else 1)
@@ -277,6 +294,7 @@ class _Statements:
         buffer = self.tiles.buffer_for(op.result)
         with self.tiles.scratch():
             (integer_mma if integer_mma.applies(op) else float_mma).lower(self.tiles, op, buffer)
+        self.tiles.prefetches.clear()
         self._define(op.result, buffer)
 
     _mma_scaled = _mma

@@ -167,13 +167,15 @@ class Lookahead:
     The next tile is taken to lie as far on as this one lay from the last.
     """
 
-    def __init__(self, product: Product, window: Window, calls: int) -> None:
+    def __init__(self, product: Product, window: Window, calls: int, *, is_next: bool = True) -> None:
         code = product.code
         self._window, self._code = window, code
-        here, previous = window.pointer.to(I64), code.allocate(str(I64))
-        code.initialize(previous, 8)
-        self._step = here - previous.load(I64)
-        previous.store(here)
+        self._step = code.const(0)
+        if is_next:
+            here, previous = window.pointer.to(I64), code.allocate(str(I64))
+            code.initialize(previous, 8)
+            self._step = here - previous.load(I64)
+            previous.store(here)
         line = CACHE_LINE * 8 // window.element.bits
         self._blocks = [line if stride == 1 else 1 for stride in window.strides]
         self._counts = [-(-size // block) for size, block in zip(window.shape, self._blocks, strict=True)]

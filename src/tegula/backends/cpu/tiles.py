@@ -38,6 +38,8 @@ class Tiles:
         self.scalars: dict[Value, Val] = {}
         self.buffers: dict[Value, Window] = {}
         self.arrays: dict[Op, Window] = {}
+        self.prefetches: list[Window] = []
+        """Left to the next product."""
         self._arena, self._arena_used, self.arena_bytes = arena, 0, 0
 
     def is_small(self, shape: ir.Shape, element: Ty) -> bool:

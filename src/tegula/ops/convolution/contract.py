@@ -1,6 +1,7 @@
 """What the contracts and references of both convolutions share."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,11 +39,16 @@ def pair(name: str, value: Any, least: int = 0) -> Pair:
     return int(items[0]), int(items[-1])
 
 
-def check_operands(x: Any, weight: Any, groups: Any) -> None:
+def check_operands(x: Any, weight: Any, groups: Any, *, is_transposed: bool = False) -> None:
     if contracts.array("x", x, FLOATS).ndim not in (3, 4) or 0 in x.shape[-2:]:
         raise InvalidCall(
             Code.DIMENSIONS, f"`x` must be [N, C, H, W] or [C, H, W] with H and W above 0, got {x.shape}"
         )
+    if getattr(weight, "panel", None):
+        if (weight.groups, weight.is_transposed) != (groups, is_transposed):
+            op = "conv_transpose2d" if weight.is_transposed else "conv2d"
+            raise InvalidCall(Code.FORMAT, f"`weight` was prepared for {op} with `groups` of {weight.groups}")
+        weight = Spec(weight.shape, weight.dtype)
     if 0 in contracts.array("weight", weight, [x.dtype.name], rank=4).shape[2:]:
         raise InvalidCall(
             Code.DIMENSIONS, f"`weight` must have at least one tap, got the shape {weight.shape}"
@@ -54,7 +60,7 @@ def check_operands(x: Any, weight: Any, groups: Any) -> None:
         )
 
 
-def problem(x: Spec, weight: Spec, bias: Any, channels: Pair, plane: list[int], pixels: int) -> Problem:
+def problem(x: Spec, weight: Any, bias: Any, channels: Pair, plane: list[int], pixels: int) -> Problem:
     """`channels` counts those in and out, and `pixels` how often one image uses each weight."""
     if x.shape[-3] != channels[0]:
         raise InvalidCall(
@@ -73,7 +79,7 @@ def problem(x: Spec, weight: Spec, bias: Any, channels: Pair, plane: list[int], 
     strides = (height * width * count, 1, width * count, count)[-x.ndim :]
     is_channels_last = x.strides[-3] == 1 and x.shape[-3] not in (0, 1) and x.shape[-2:] != (1, 1)
     y = Spec((*x.shape[:-3], count, *plane), x.dtype, strides if is_channels_last else None)
-    return Problem({"M": pixels * (x.shape[0] if x.ndim == 4 else 1), "W": weight.size}, {"y": y})
+    return Problem({"M": pixels * (x.shape[0] if x.ndim == 4 else 1), "W": math.prod(weight.shape)}, {"y": y})
 
 
 def cost(call: Call) -> Cost:

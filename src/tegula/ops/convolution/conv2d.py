@@ -7,13 +7,15 @@ import numpy as np
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Code, InvalidCall, Problem, Sampler
+from tegula.dispatch import Call, Code, InvalidCall, Platform, Problem, Sampler
 from tegula.dispatch.formulas import primitive
 from tegula.ops import contracts, epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
-from tegula.ops.convolution import contract, kernels, planar, single_tap, winograd
-from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
-from tegula.ops.epilogues import Function, Operands, Output
+from tegula.ops.convolution import contract, direct, layouts, planar, single_tap, winograd
+from tegula.ops.convolution.contract import Axis, Pair, Sizes, grouped, pair
+from tegula.ops.convolution.filters import Filters
+from tegula.ops.epilogues import Function, Operands
+from tegula.runtime.arrays import Spec
 
 
 def _axes(taps: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
@@ -104,16 +106,45 @@ def conv2d(
     return epilogues.checked(problem, epilogue, operands)
 
 
+def _is_pointwise(weight: Any, axes: list[Axis]) -> bool:
+    return weight.shape[2:] == (1, 1) and axes[0].padding == axes[1].padding == 0
+
+
+def _on_planes(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    """The configurations that work on planes as they lie, if those suit the call."""
+    weight = call.tensors["weight"]
+    axes = _axes(weight.shape[2:], *(call.arguments[name] for name in ("stride", "padding", "dilation")))
+    if not isinstance(weight, Spec):
+        return []
+    return (
+        single_tap.configs(call, platform)
+        if _is_pointwise(weight, axes)
+        else planar.configs(call, platform, axes)
+    )
+
+
+def _configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    on_pixels = direct.configs(call, platform)
+    return [on_pixels[0] | config for config in _on_planes(call, platform)] + on_pixels
+
+
+def _prepare(weight: Array, call: Call, platform: Platform) -> Any:
+    return None if _on_planes(call, platform) else direct.prepare(weight, call, platform)
+
+
 @tile_kernel.register(
     conv2d,
     "tile_direct",
+    configs=_configs,
+    prepare={"weight": _prepare},
+    dtypes={"weight": (*FLOATS, "packed")},
     efficiency=0.8,
     features=epilogues.FEATURES,
     precision=tile_kernel.float32_rounding(invariant=True),
 )
 def _run(
     x: Array,
-    weight: Array,
+    weight: Any,
     bias: Array | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
@@ -123,16 +154,21 @@ def _run(
     epilogue: Function = None,
     operands: Operands = (),
     out: Array,
+    tile: Pair,
+    depth: int = 0,
+    plane_tile: Any = None,
 ) -> None:
-    axes = _axes(weight.shape[2:], stride, padding, dilation)
-    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
-    weight = grouped(weight, 0, groups)
-    if weight.shape[3:] == (1, 1) and axes[0].padding == axes[1].padding == 0:
-        single_tap.correlate(result, x, weight, bias, axes)
-    elif planar.suits(result.array, weight, axes):
-        planar.correlate(result, x, weight, bias, axes)
+    axes, filters = _axes(weight.shape[2:], stride, padding, dilation), Filters.of(weight, groups)
+    x, result = direct.batched(x, out, epilogue, operands)
+    # The caller's `out` may have another layout than the one that the tiles were chosen for.
+    if plane_tile and _is_pointwise(weight, axes) and single_tap.fits(result.array):
+        single_tap.correlate(result, x, filters.planes, bias, axes, plane_tile)
+    elif (
+        plane_tile and not _is_pointwise(weight, axes) and planar.fits(result.array, groups, filters.channels)
+    ):
+        planar.correlate(result, x, filters.planes, bias, axes, plane_tile)
     else:
-        kernels.correlate(result, x, weight, bias, axes)
+        direct.correlate(result, x, filters, bias, axes, tile, depth)
 
 
 @tile_kernel.register(
@@ -158,5 +194,5 @@ def _run_winograd(
     out: Array,
 ) -> None:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
-    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
-    winograd.correlate(result, kernels.channels_last(x), weight, bias, axes)
+    x, result = direct.batched(x, out, epilogue, operands)
+    winograd.correlate(result, layouts.dense_pixels(x), weight, bias, axes)

@@ -14,9 +14,10 @@ from tegula.dispatch import Code, InvalidCall, Problem, Sampler
 from tegula.dispatch.formulas import primitive
 from tegula.ops import epilogues, tile_kernel
 from tegula.ops.contracts import FLOATS
-from tegula.ops.convolution import contract, kernels
-from tegula.ops.convolution.contract import Axis, Sizes, grouped, pair
-from tegula.ops.epilogues import Function, Operands, Output
+from tegula.ops.convolution import contract, direct, layouts
+from tegula.ops.convolution.contract import Axis, Pair, Sizes, grouped, pair
+from tegula.ops.convolution.filters import Filters
+from tegula.ops.epilogues import Function, Operands
 
 
 def _geometry(
@@ -89,7 +90,7 @@ def conv_transpose2d(
 
     An `x` with channels-last strides gives such a result, and is fastest.
     """
-    contract.check_operands(x, weight, groups)
+    contract.check_operands(x, weight, groups, is_transposed=True)
     plane = _geometry(x, weight, stride, padding, output_padding, dilation)[1]
     channels = weight.shape[0], weight.shape[1] * groups
     problem = contract.problem(x, weight, bias, channels, plane, x.shape[-2] * x.shape[-1])
@@ -110,12 +111,15 @@ def _phases(axis: Axis, taps: int, size: int) -> Iterator[tuple[slice, slice, Ax
     conv_transpose2d,
     "tile",
     efficiency=0.7,
+    configs=direct.configs,
+    prepare={"weight": direct.prepare},
+    dtypes={"weight": (*FLOATS, "packed")},
     features=epilogues.FEATURES,
     precision=tile_kernel.float32_rounding(invariant=True),
 )
 def _run(
     x: Array,
-    weight: Array,
+    weight: Any,
     bias: Array | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,
@@ -126,13 +130,16 @@ def _run(
     epilogue: Function = None,
     operands: Operands = (),
     out: Array,
+    tile: Pair,
+    depth: int = 0,
 ) -> None:
     axes, plane = _geometry(x, weight, stride, padding, output_padding, dilation)
-    x, result = kernels.batched(x, Output.of(out, epilogue, operands))
+    x, result = direct.batched(x, out, epilogue, operands)
     # Every phase reads the image, so it is laid out once.
-    image = kernels.channels_last(x).transpose(0, 3, 1, 2)
-    weight = grouped(weight, 0, groups).swapaxes(1, 2)
-    phases = itertools.product(*map(_phases, axes, weight.shape[3:], plane))
+    image = layouts.dense_pixels(x).transpose(0, 3, 1, 2)
+    filters = Filters.of(weight, groups, is_transposed=True)
+    phases = itertools.product(*map(_phases, axes, weight.shape[2:], plane))
     for (lines, high, down), (columns, wide, across) in phases:
         own = result.view(operator.itemgetter((..., lines, columns)))
-        kernels.correlate(own, image, weight[..., high, wide], bias, [down, across])
+        taps = filters._replace(array=filters.array[:, :, high, wide])
+        direct.correlate(own, image, taps, bias, [down, across], tile, depth)

@@ -12,15 +12,18 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
-from tegula.dispatch.platforms import this_platform
-from tegula.ops import activations, gpu, views
-from tegula.ops.convolution import kernels
+from tegula.dispatch import Call, Platform
+from tegula.ops import activations, views
+from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
+from tegula.runtime.devices import HOST
 
 # For so many filters in a tile, the lines whose sums and operands fit 16 registers.
 _LINES = {4: 3, 2: 5, 1: 7}
+# An output is one chain of additions, each of which rounds.
+_LONGEST_SUM = 400
 _FRAME_BYTES, _BLOCKS_A_THREAD = 24 << 10, 8
 _MOST_CHANNELS, _SMALLEST_SIDE = 16, 7
 # A line's taps and phases are unrolled, and the frame grows with the padding and the dilation.
@@ -152,38 +155,46 @@ def _bands(
                     ct.store(out, index, epilogue.apply(tile, operands, index).astype(out.dtype))
 
 
-def suits(out: Array, weight: Array, axes: list[Axis]) -> bool:
-    """With the channels last, only small groups repay two changes of layout."""
-    groups, _, channels, _, wide = weight.shape
-    reaches = (
-        max(axis.padding, axis.dilation * taps) for axis, taps in zip(axes, weight.shape[3:], strict=True)
+def configs(call: Call, platform: Platform, axes: list[Axis]) -> list[dict[str, Any]]:
+    """Empty where another method is better. With the channels last, only small groups repay the moves."""
+    y, (outputs, channels, *taps), groups = (
+        call.outputs["y"],
+        call.tensors["weight"].shape,
+        call.arguments["groups"],
     )
-    return (
-        not gpu.runs(out)
+    reaches = (max(axis.padding, axis.dilation * count) for axis, count in zip(axes, taps, strict=True))
+    suits = (
+        platform.device == HOST
         and 0 < channels <= _MOST_CHANNELS
-        and (out.strides[3] == out.itemsize or (groups > 1 and channels > 1))
-        and min(out.shape[2:]) >= _SMALLEST_SIDE
-        and wide <= _MOST_TAPS
+        and (y.strides[-1] == 1 or (groups > 1 and channels > 1))
+        and min(y.shape[-2:]) >= _SMALLEST_SIDE
+        and taps[1] <= _MOST_TAPS
+        and channels * taps[0] * taps[1] <= _LONGEST_SUM
         and max(axis.stride for axis in axes) <= _LARGEST_STRIDE
         and max(reaches) <= _FARTHEST
     )
+    counts = [count for count in _LINES if suits and outputs // groups % count == 0]
+    return [{"plane_tile": (count, _LINES[count], max(8, platform.lanes))} for count in counts]
 
 
-def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def fits(out: Array, groups: int, channels: int) -> bool:
+    return out.strides[3] == out.itemsize or (groups > 1 and channels > 1)
+
+
+def correlate(
+    result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis], tile: tuple[int, int, int]
+) -> None:
     """`weight` is `[G, O, C, KH, KW]`."""
     out = result.array
     if out.strides[3] != out.itemsize:
         planes = np.empty(x.shape, x.dtype, like=x)
         result = result._replace(array=np.empty(out.shape, out.dtype, like=x))
-        kernels.move(planes.transpose(0, 2, 3, 1), x.transpose(0, 2, 3, 1))
-        correlate(result, planes, weight, bias, axes)
-        kernels.move(out.transpose(0, 2, 3, 1), result.array.transpose(0, 2, 3, 1))
+        layouts.move(planes.transpose(0, 2, 3, 1), x.transpose(0, 2, 3, 1))
+        correlate(result, planes, weight, bias, axes, tile)
+        layouts.move(out.transpose(0, 2, 3, 1), result.array.transpose(0, 2, 3, 1))
         return
     (groups, outputs, channels, high, wide), (down, across) = weight.shape, axes
-    filters = next(count for count in _LINES if outputs % count == 0)
-    shape = _Shape(
-        filters, _LINES[filters], 16 if "avx512bw" in this_platform().features else 8, wide, *across
-    )
+    shape = _Shape(*tile, wide, *across)
     working = activations.working_dtype(dtypes.as_dtype(x.dtype)).numpy
     read = ct.cdiv(shape.place_of(wide - 1)[0], shape.lanes) + ct.cdiv(out.shape[3], shape.lanes)
     written = ct.cdiv(shape.margin, shape.lanes) + ct.cdiv(x.shape[3], shape.lanes * across.stride)
@@ -194,12 +205,12 @@ def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes:
     cached = _FRAME_BYTES // (channels * across.stride * columns * working.itemsize)
     all_rows, blocks = ct.cdiv(out.shape[2], shape.lines), _BLOCKS_A_THREAD * threads.get_num_threads()
     bands = ct.cdiv(all_rows, max(1, 2 * shared // step, (cached - shared) // step))
-    rows = ct.cdiv(all_rows, max(bands, ct.cdiv(threads.get_num_threads(), len(x) * groups)))
-    blocks = min(blocks, len(x) * groups * ct.cdiv(all_rows, rows))
+    rows = ct.cdiv(all_rows, max(bands, ct.cdiv(threads.get_num_threads(), x.shape[0] * groups)))
+    blocks = min(blocks, x.shape[0] * groups * ct.cdiv(all_rows, rows))
 
-    frame = np.empty((blocks, channels, rows * step + shared, across.stride, columns), working)
+    frame = np.empty((blocks, channels, rows * step + shared, across.stride, columns), working, like=x)
     if not weight.flags.c_contiguous:
-        weight, scattered = np.empty(weight.shape, weight.dtype), weight
+        weight, scattered = np.empty(weight.shape, weight.dtype, like=x), weight
         views.copy(weight, scattered)
     result = result.view(lambda array: grouped(array, 1, groups))
     arrays = result.array, frame, grouped(x, 1, groups), weight.reshape(groups * outputs, -1), bias

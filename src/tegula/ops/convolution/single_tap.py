@@ -1,14 +1,18 @@
-"""With one tap and no padding, a convolution is a product of the weights and the image as it lies."""
+"""With one tap and no padding, a convolution is a product of the weights and the planes as they lie."""
+
+from typing import Any
 
 import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, gpu, loading
-from tegula.ops.convolution import kernels
+from tegula.dispatch import Call, Platform
+from tegula.ops import activations, gpu, loading, summation
+from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.ops.products import tilings
+from tegula.runtime.devices import HOST
 
 _SMALLEST_PLANE = 128
 # By the depth of a turn. A shallow product leaves room in the cache for longer runs of pixels.
@@ -22,6 +26,7 @@ def _planes(
     weight: ct.Array,
     bias: ct.Array | None,
     depth: ct.Constant[int],
+    period: ct.Constant[int],
     epilogue: ct.Constant[Epilogue],
     operands: Operands,
 ) -> None:
@@ -29,33 +34,15 @@ def _planes(
     ct.require(x.shape[2] == weight.shape[2])
     (number, group, panel, block), (_, _, rows, columns) = out.index, out.tile_shape
     working = activations.working_dtype(out.dtype)
-    total = kernels.biases_of(bias, group, panel, (columns, rows), working).transpose()
-    for turn in range(ct.cdiv(x.shape[2], depth)):
+
+    def add(total: ct.Tile, turn: Any) -> ct.Tile:
         filters = loading.matrix(weight, (group, panel, turn), (rows, depth), (1, 2))
         pixels = loading.matrix(x, (number, group, turn, block), (depth, columns), (2, 3))
-        total = ct.mma(filters.astype(working), pixels.astype(working), total)
-    epilogue.store(out, total, operands)
+        return ct.mma(filters.astype(working), pixels.astype(working), total)
 
-
-@ct.kernel
-def _pixels(
-    out: ct.Partition,
-    x: ct.Array,
-    weight: ct.Array,
-    bias: ct.Array | None,
-    depth: ct.Constant[int],
-    epilogue: ct.Constant[Epilogue],
-    operands: Operands,
-) -> None:
-    """`out` is `[pixels, O]`, and there is one group."""
-    ct.require(x.shape[1] == weight.shape[1])
-    (block, panel), (rows, columns) = out.index, out.tile_shape
-    working = activations.working_dtype(out.dtype)
-    total = kernels.biases_of(bias, 0, panel, (rows, columns), working)
-    for turn in range(ct.cdiv(x.shape[1], depth)):
-        pixels = ct.load(x, (block, turn), (rows, depth))
-        filters = ct.load(weight, (turn, panel), (depth, columns), order="F")
-        total = ct.mma(pixels.astype(working), filters.astype(working), total)
+    total = summation.total(ct.cdiv(x.shape[2], depth), period, ct.zeros((rows, columns), working), add)
+    if bias is not None:
+        total += ct.load(bias, (group, panel), (1, rows)).astype(working).transpose()
     epilogue.store(out, total, operands)
 
 
@@ -71,33 +58,38 @@ def _thinned(x: Array, axes: list[Axis]) -> Array:
     """The pixels that a single tap sees, in dense planes."""
     down, across = axes[0].stride, axes[1].stride
     seen = x[:, :, ::down, ::across]
-    if seen.strides[3] == x.itemsize and kernels.is_flat(seen, 2):
+    if seen.strides[3] == x.itemsize and layouts.is_flat(seen, 2):
         return seen
     dense = np.empty(seen.shape, x.dtype, like=x)
     _thin(ct.partition(dense, (1, 16, 16, 16)), *((x[:, :, ::down], 2) if across == 2 else (seen, 1)))
     return dense
 
 
-def correlate(result: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
-    """`weight` is `[G, O, C, 1, 1]`."""
-    out = result.array
-    (groups, outputs, channels), images, pixels = weight.shape[:3], len(x), out.shape[2] * out.shape[3]
-    operands = weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
-    if pixels >= _SMALLEST_PLANE and out.strides[3] == out.itemsize and kernels.is_flat(out, 2):
-        depth = 64 if channels <= 64 else 128
-        on_cpu = tilings.by_finishing_time(_PLANE_TILES[depth], outputs, pixels, images * groups)[0]
-        tile, depth = ((gpu.SIDE, gpu.SIDE), gpu.SPAN) if gpu.runs(out) else (on_cpu, depth)
-        result = result.reshape(images, groups, outputs, pixels)
-        planes = _thinned(x, axes).reshape(images, groups, channels, pixels)
-        _planes(ct.partition(result.array, (1, 1, *tile)), planes, *operands, depth, *result.arguments)
-        return
-    if x.strides[1] != x.itemsize:
-        x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
-    image, last, count = kernels.channels_last(x), out.transpose(0, 2, 3, 1), images * pixels
-    if groups == 1 and image.shape[:3] == last.shape[:3] and last.flags.c_contiguous:
-        result = result.view(kernels.pixels_first).reshape(count, outputs)
-        tiles = ct.partition(result.array, kernels.tile_for(out, 1, count, outputs))
-        depth = gpu.SPAN if gpu.runs(out) else 256
-        _pixels(tiles, image.reshape(count, channels), operands[0][0], operands[1], depth, *result.arguments)
-    else:
-        kernels.correlate(result, image.transpose(0, 3, 1, 2), weight, bias, axes)
+def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    """Empty, unless the call's planes are large and dense."""
+    y, weight, groups = call.outputs["y"], call.tensors["weight"], call.arguments["groups"]
+    pixels = y.shape[-2] * y.shape[-1]
+    if pixels < _SMALLEST_PLANE or y.strides[-1] != 1:
+        return []
+    if platform.device != HOST:
+        return [{"plane_tile": (gpu.SIDE, gpu.SIDE, gpu.SPAN)}]
+    depth = 64 if weight.shape[1] <= 64 else 128
+    count = call.sizes["M"] // pixels * groups
+    tiles = tilings.by_finishing_time(_PLANE_TILES[depth], weight.shape[0] // groups, pixels, count)
+    return [{"plane_tile": (*tile, depth)} for tile in tiles]
+
+
+def fits(out: Array) -> bool:
+    return out.strides[3] == out.itemsize and layouts.is_flat(out, 2)
+
+
+def correlate(
+    out: Output, x: Array, weight: Array, bias: Array | None, axes: list[Axis], tile: tuple[int, ...]
+) -> None:
+    """`weight` is `[G, O, C, 1, 1]`, and `tile` has filters, pixels and channels."""
+    (groups, outputs, channels), (images, _, height, width) = weight.shape[:3], out.array.shape
+    out = out.reshape(images, groups, outputs, height * width)
+    planes = _thinned(x, axes).reshape(images, groups, channels, height * width)
+    arrays = planes, weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
+    period = summation.period(tile[2], channels, summation.run_length(tile[2], x))
+    _planes(ct.partition(out.array, (1, 1, *tile[:2])), *arrays, tile[2], period, *out.arguments)

@@ -14,7 +14,7 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Precision
 from tegula.ops import loading
-from tegula.ops.convolution import kernels
+from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, Pair, pair
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
@@ -209,7 +209,7 @@ def _height(patches: int, panels: int, thread_count: int) -> int:
 
 def correlate(out: Output, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
     """`out` is `[N, O, H, W]`, `image` dense `[N, H, W, C]`, and `weight` `[O, C, 3, 3]`."""
-    out = out.view(kernels.pixels_first)
+    out = out.view(layouts.pixels_of)
     result = out.array
     count, panels = _patch_count(*result.shape[:3]), math.ceil(len(weight) / _WIDTH)
     rows = _height(count, panels, threads.get_num_threads())
@@ -220,7 +220,7 @@ def correlate(out: Output, image: Array, weight: Array, bias: Array | None, axes
     if weight.flags.c_contiguous:
         filters: Array = weight.reshape(len(weight), image.shape[3] * _TAPS**2)
     else:
-        filters = kernels.channels_last(weight).reshape(len(weight), _TAPS**2, image.shape[3])
+        filters = layouts.dense_pixels(weight).reshape(len(weight), _TAPS**2, image.shape[3])
     spoiled = np.empty((blocks, panels), np.float32, like=image)
     ct.launch(
         None, (panels, blocks), _multiply, (result, spoiled, patches, filters, bias, rows, *out.arguments)

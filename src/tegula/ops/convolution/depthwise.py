@@ -1,0 +1,163 @@
+"""A filter for each channel. Lanes run along the channels, and neighbouring outputs share their loads."""
+
+import operator
+from typing import Any, NamedTuple
+
+import tegula.tile as ct
+from tegula.compiler.semantics import Array
+from tegula.dispatch import Platform
+from tegula.ops import activations, summation, views
+from tegula.ops.convolution import layouts
+from tegula.ops.convolution.contract import Axis
+from tegula.ops.convolution.filters import Filters
+from tegula.ops.convolution.patches import within
+from tegula.ops.epilogues import Epilogue, Operands, Output
+from tegula.runtime.devices import HOST
+
+_LARGEST_MULTIPLIER, _MOST_UNROLLED_TAPS, _TILES_A_BLOCK = 4, 11, 16
+_Wide = ct.IndexedWithInt64[ct.Array]
+
+
+class _Form(NamedTuple):
+    """A tile of outputs, and then the filter along a line."""
+
+    pixels: int
+    lanes: int
+    is_ragged: bool
+    taps: int
+    """Those that are unrolled: all, or one."""
+    stride: int
+    dilation: int
+    period: int
+    first: int = 0
+    last: int = -1
+    """Of a tile's inputs along the line, those from `first` to `last` are always inside the image."""
+
+    def place_of(self, pixel: int, tap: int) -> int:
+        return pixel * self.stride + tap * self.dilation
+
+    def load(self, array: ct.Array, index: tuple[Any, ...], working: ct.DType) -> ct.Tile:
+        shape = (1,) * (array.ndim - 1) + (self.lanes,)
+        return ct.load(array, index, shape, check_bounds=self.is_ragged).reshape(self.lanes).astype(working)
+
+
+def _add_line(
+    totals: tuple[ct.Tile, ...], image: ct.Array, weight: ct.Array, corner: Any, tap: Any, form: _Form
+) -> tuple[ct.Tile, ...]:
+    """Each input is loaded once, and goes to every output that sees it."""
+    (number, y, left, part), (i, j), working = corner, tap, totals[0].dtype
+    factors = tuple(
+        form.load(weight, (i, j + own, part), working) for own in ct.static_iter(range(form.taps))
+    )
+    seen = ct.static_eval(
+        [{form.place_of(p, own): own for own in range(form.taps)} for p in range(form.pixels)]
+    )
+    for place in ct.static_iter(sorted(set().union(*seen))):
+        x = left + place
+        if form.first <= place <= form.last:
+            value = form.load(image, (number, y, x, part), working)
+        else:
+            value = form.load(image, (number, y, min(max(x, 0), image.shape[2] - 1), part), working)
+            value = ct.where(within(x, image.shape[2]), value, 0)
+        totals = tuple(
+            ct.fma(value, factors[own[place]], total) if place in own else total
+            for own, total in zip(seen, totals, strict=True)
+        )
+    return totals
+
+
+def _sums(
+    image: ct.Array, weight: ct.Array, bias: ct.Array | None, corner: Any, down: Axis, form: _Form
+) -> tuple[ct.Tile, ...]:
+    (number, top, left, part), working = corner, activations.working_dtype(image.dtype)
+    count = weight.shape[1] if form.taps == 1 else 1
+
+    def add(totals: tuple[ct.Tile, ...], step: Any) -> tuple[ct.Tile, ...]:
+        i, j = (step, 0) if form.taps > 1 else divmod(step, count)
+        y = top + i * down.dilation
+        if within(y, image.shape[1]):
+            totals = _add_line(
+                totals, image, weight, (number, y, left + j * form.dilation, part), (i, j), form
+            )
+        return totals
+
+    start = ct.zeros(form.lanes, working) if bias is None else form.load(bias, (part,), working)
+    if not form.period:
+        return summation.sums(0, weight.shape[0] * count, 0, (start,) * form.pixels, add)
+    zeros = (ct.zeros(form.lanes, working),) * form.pixels
+    return tuple([x + start for x in summation.sums(0, weight.shape[0] * count, form.period, zeros, add)])
+
+
+@ct.kernel
+def _depthwise(
+    out: _Wide,
+    image: _Wide,
+    weight: _Wide,
+    bias: ct.Array | None,
+    down: Axis,
+    padding: ct.Tile,
+    form: ct.Constant[_Form],
+    epilogue: ct.Constant[Epilogue],
+    operands: Operands,
+) -> None:
+    """A block makes some tiles of one line. `weight` is `[KH, KW, C]`."""
+    ct.require((image.shape[3] == out.shape[3]) & (weight.shape[2] == out.shape[3]))
+    number, line = ct.bid(0), ct.bid(1)
+    top, start = line * down.stride - down.padding, ct.bid(2) * _TILES_A_BLOCK
+    for tile in range(start, min(start + _TILES_A_BLOCK, ct.cdiv(out.shape[2], form.pixels))):
+        # A line's last tile overlaps the one before it, so that it is whole too.
+        column = min(tile * form.pixels, out.shape[2] - form.pixels)
+        target, *others = tuple(x.slice(2, column, column + form.pixels) for x in (out, *operands))
+        for part in range(ct.cdiv(out.shape[3], form.lanes)):
+            totals = _sums(
+                image, weight, bias, (number, top, column * form.stride - padding, part), down, form
+            )
+            index = number, line, 0, part
+            result = ct.cat(tuple(total[None, None, None] for total in totals), 2)
+            result = epilogue.apply(result, tuple(others), index).astype(out.dtype)
+            ct.store(target, index, result, check_bounds=form.is_ragged)
+
+
+def suits(groups: int, outputs: int, channels: int) -> bool:
+    return groups > 1 and channels == 1 and outputs <= _LARGEST_MULTIPLIER
+
+
+def fits(out: Array) -> bool:
+    return bool(out.strides[3] == out.itemsize)
+
+
+def correlate(
+    out: Output, x: Array, filters: Filters, bias: Array | None, axes: list[Axis], tile: tuple[int, int]
+) -> None:
+    """`out` has pixels, and `bias` is `[G, O]`."""
+    (channels, multiplier, high, wide, _), image, (down, across) = (
+        filters.array.shape,
+        layouts.dense_pixels(x),
+        axes,
+    )
+    images, height, width, _ = out.array.shape
+    taps = wide if 0 < wide <= _MOST_UNROLLED_TAPS else 1
+    pixels = next(count for count in (tile[0], 4, 2, 1) if count <= tile[0] and count <= width)
+    period = summation.period(taps, high * wide, summation.CHAIN)
+    form = _Form(pixels, tile[1], channels % tile[1] != 0, taps, across.stride, across.dilation, period)
+    # With more padding than "same" asks for, every input is checked.
+    reach, margin = form.place_of(pixels - 1, taps - 1), taps // 2 * across.dilation
+    if (
+        taps == wide
+        and across.padding <= margin
+        and form.place_of(width - 1, taps - 1) - across.padding < image.shape[2] + margin
+    ):
+        form = form._replace(first=margin, last=reach - margin)
+    grid = images, height, ct.cdiv(ct.cdiv(width, pixels), _TILES_A_BLOCK)
+    for own in range(multiplier):
+        weight = layouts.dense_pixels(filters.array[None, :, own, :, :, 0])[0]
+        part = out.view(operator.itemgetter((..., slice(own, None, multiplier))))
+        arrays = part.array, image, weight, None if bias is None else bias[:, own]
+        ct.launch(None, grid, _depthwise, (*arrays, down, across.padding, form, *part.arguments))
+
+
+def configs(channels: int, platform: Platform) -> list[dict[str, Any]]:
+    """Seven sums hide a multiply-add's latency, leave 16 registers room for seven taps, and divide 224."""
+    if platform.device != HOST:
+        return [{"tile": (pixels, min(64, views.power_of_two(channels)))} for pixels in (2, 4)]
+    return [{"tile": (pixels, platform.lanes * vectors)} for pixels, vectors in ((7, 1), (4, 2), (8, 1))]
