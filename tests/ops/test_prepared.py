@@ -34,7 +34,7 @@ def prepared(layer, rng, device="cpu"):
     op, channels, shape, options = LAYERS[layer]
     weight, x = (
         rng.standard_normal(shape, np.float32),
-        tegula.Spec((1, channels, 9, 9), "f", (0, 1, 0, 0), device),
+        tegula.Spec((1, channels, 9, 9), "float32", (0, 1, 0, 0), device),
     )
     return weight, dispatch.prepare(op, x, tegula.to_device(weight, device), **options)["weight"]
 
