@@ -276,3 +276,31 @@ def test_a_strided_view_stays_inside_its_buffer():
         np.testing.assert_array_equal(out, flat[1::2] + 1)
         with pytest.raises(ValueError):
             each(np.zeros(48, np.int32), flat)
+
+
+def test_checks_of_values_hold_inside_a_program(rng):
+    def attend(out, q, cache, table, lengths):
+        ops.paged_attention(q, cache, cache, table, lengths, out=out)
+
+    def loss(out, logits, before):
+        increment(target := np.empty(before.shape, np.int32, like=before), before)
+        ops.cross_entropy(logits, target, out=out)
+
+    run, cache = Replayer(attend), rng.standard_normal((3, 16, 1, 16), np.float32)
+    arguments = (*np.ones((2, 1, 1, 1, 16), np.float32), cache, np.array([[2, 3]], np.int32))
+    run(*arguments, np.array([16], np.int32))
+    for length, name in [(17, "block_table"), (33, "lengths"), (-1, "lengths")]:
+        with pytest.raises(IndexError, match=name):
+            run(*arguments, np.array([length], np.int32))
+    run, out = Replayer(loss), np.empty((), np.float32)
+    run(out, cache[0, :2, 0], np.array([14, -101], np.int32))
+    assert out == ops.cross_entropy(cache[0, :2, 0], np.array([15, -100]))
+    with pytest.raises(IndexError, match="target"):
+        run(out, cache[0, :2, 0], np.array([15, -101], np.int32))
+
+
+def test_a_check_of_values_that_needs_python_is_refused(monkeypatch):
+    monkeypatch.setattr(ops.embedding.definition, "check_values", lambda ids, weight: ids.min())
+    run = Replayer(lambda out, ids, weight: ops.embedding(ids, weight, out=out))
+    with pytest.raises(CaptureError, match="embedding checks its values in Python"):
+        run(np.empty((2, 4)), np.zeros(2, int), np.ones((3, 4)))

@@ -189,7 +189,7 @@ def _statistics(x: Array, kept: list[int], cleared: Array | None = None) -> tupl
     working = np.promote_types(f"f{x.itemsize}", np.float32)
     if kept[-1] == 1:
         lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
-        peaks, ties = np.empty((2, len(lines), shape[-1]), working, like=x)
+        peaks, ties = np.empty((2, lines.shape[0], shape[-1]), working, like=x)
         _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines, gpu.row_step(lines))
     for axis in reversed(range(len(shape))):
         while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):

@@ -102,28 +102,45 @@ def choice(name: str, value: Any, choices: Collection[str | None]) -> None:
 
 
 @ct.kernel
-def _within(values: ct.Array, low: ct.Tile, high: ct.Tile, ignored: ct.Tile) -> None:
-    for index in range(values.shape[0]):
-        value = ct.load(values, index, ()).astype(ct.int64)
-        ct.assert_(
-            ((low <= value) & (value <= high)) | (value == ignored), "an id or a length is out of range"
-        )
-
-
-def values_within(op: str, name: str, values: Array, low: int, high: int, ignored: int | None = None) -> None:
-    """While a program is recorded, the check becomes one of its launches."""
-    if (trace := recording.current()) and trace.is_trace:
-        with recording.labelled(f"check of {op}", lambda: OutOfRangeError(f"{op}: `{name}` is out of range")):
-            is_wide = values.dtype == np.uint64 and low < 0  # Its largest values would pass as negative.
-            least = 0 if is_wide else low
-            ct.launch(
-                None,
-                (1,),
-                _within,
-                (views.with_rank(values, 1), least, high, least if ignored is None else ignored),
+def _within(values: ct.Array, low: ct.Tile, high: ct.Tile, ignored: ct.Tile, used: Any) -> None:
+    wide = ct.int32 if values.dtype.bitwidth < 32 or values.dtype == ct.int32 else ct.int64
+    for row in range(values.shape[0]):
+        count = values.shape[1]
+        if used is not None:
+            count = ct.cdiv(ct.load(used[0], row, ()).astype(ct.int32), used[1])
+        for column in range(count):
+            value = ct.load(values, (row, column), ()).astype(wide)
+            ct.assert_(
+                ((low <= value) & (value <= high)) | (value == ignored), "an id or a length is out of range"
             )
+
+
+def values_within(
+    op: str,
+    name: str,
+    values: Array,
+    low: int,
+    high: int,
+    ignored: int | None = None,
+    *,
+    used: tuple[Array, int] | None = None,
+) -> None:
+    """`used` is a length for each row and what one column covers; the columns past a length are not checked.
+
+    While a program is recorded, the check becomes one of its launches.
+    """
+    if (trace := recording.current()) and trace.is_trace:
+        low = max(low, 0) if values.dtype.kind == "u" else low
+        arguments = (views.with_rank(values), low, high, low if ignored is None else ignored, used)
+        with recording.labelled(f"check of {op}", lambda: OutOfRangeError(f"{op}: `{name}` is out of range")):
+            ct.launch(None, (1,), _within, arguments)
         return
-    values = values if ignored is None else values[values != ignored]
-    if values.size and not low <= values.min() <= values.max() <= high:
-        bad = values[(values < low) | (values > high)].flat[0]
-        raise OutOfRangeError(f"{op}: `{name}` must lie from {low} to {high}, but holds {bad}")
+    if not values.size or low <= values.min() <= values.max() <= high:
+        return
+    is_bad = ((values < low) | (values > high)) & (values != ignored)
+    if used is not None:
+        is_bad &= np.arange(values.shape[1]) * used[1] < used[0][:, None]
+    if is_bad.any():
+        raise OutOfRangeError(
+            f"{op}: `{name}` must lie from {low} to {high}, but holds {values[is_bad].flat[0]}"
+        )

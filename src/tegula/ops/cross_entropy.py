@@ -175,7 +175,9 @@ def _run(
     wide: bool = False,
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
-    losses = result if reduction == "none" else np.empty(len(target), gpu.widest_float(target), like=target)
+    losses = (
+        result if reduction == "none" else np.empty(target.shape[0], gpu.widest_float(target), like=target)
+    )
     _losses(
         ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide, gpu.row_step(logits)
     )

@@ -21,6 +21,7 @@ from tegula.ops.products import floats, grouped, integers
 from tegula.ops.products.grouped import COPY_WIDTH
 from tegula.ops.products.method import Family, Shape
 from tegula.quant import PackedSpec
+from tegula.runtime import symbolic
 from tegula.runtime.arrays import Spec
 
 _IDS = ("int64", "int32", "int16", "int8", "uint8")
@@ -228,7 +229,7 @@ def _run_moe(
 ) -> None:
     grouping, inner = grouped.group(ids, gate_up.shape[0]), down.shape[2]
     both = _times(grouped.sorted_rows(x, grouping), gate_up, grouping, products[0])
-    hidden = np.empty((len(both), inner), both.dtype, like=both)
+    hidden = np.empty((both.shape[0], inner), both.dtype, like=both)
     _gate(ct.partition(hidden, (1, COPY_WIDTH)), both[:, :inner], both[:, inner:], activation)
     rows = _times(hidden, down, grouping, products[1])
     _mix(ct.partition(out, (1, COPY_WIDTH)), rows, grouping.places, weights)
@@ -244,7 +245,7 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
         )
 
     def products(call: Call) -> Iterator[tuple[Family, Shape]]:
-        average = call.sizes["M"] * call.sizes["top_k"] / max(1, call.sizes["E"])
+        average = symbolic.rounded_up(call.sizes["M"]) * call.sizes["top_k"] / max(1, call.sizes["E"])
         rows = (
             1 if call.sizes["M"] == 1 or average < _ROWS_WORTH_GROUPING else max(16, math.ceil(1.5 * average))
         )

@@ -8,12 +8,10 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Cost, Problem
-from tegula.dispatch.running import allocator
 from tegula.ops import contracts, gpu, rows, summation, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Piece, Row
 from tegula.runtime.arrays import Spec
-from tegula.runtime.device_arrays import device_of
 
 Gradients = tuple[Array | None, ...]
 
@@ -178,16 +176,14 @@ def run_backward(
 ) -> None:
     grad_x, *grad_gains = out
     grad, x = views.with_rank(grad), views.with_rank(x)
-    group = min(ct.cdiv(len(x), _FEWEST_GROUPS), _LARGEST_GROUP) or 1
-    shape, working = (ct.cdiv(len(x), group), x.shape[1]), np.promote_types(f"f{x.itemsize}", np.float32)
-    # Both sums of a group start on cache lines, and in other sets of the cache than each other.
-    padded = allocator(
-        Spec((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working), device_of(x)
-    )()
+    group = min(ct.cdiv(x.shape[0], _FEWEST_GROUPS), _LARGEST_GROUP) or 1
+    shape, working = (ct.cdiv(x.shape[0], group), x.shape[1]), np.promote_types(f"f{x.itemsize}", np.float32)
+    # In an arena, both sums of a group start on cache lines, in other sets of the cache than each other.
+    padded = np.empty((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working, like=x)
     sums = [
         None if gain is None else padded[:, place, : shape[1]] for place, gain in enumerate((weight, bias))
     ]
-    if len(x):
+    if x.shape[0]:
         rows.launch(_backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred)
     for result, own in zip(grad_gains, sums, strict=False):
         if own is not None:

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from tegula.compiler.semantics import Array
 from tegula.errors import CaptureError
 from tegula.runtime import symbolic
+from tegula.runtime.devices import HOST
 
 
 @dataclass(eq=False)
@@ -190,6 +191,8 @@ class Placeholder:
             return empty(shape, dtype, self.device)
         if function in (np.may_share_memory, np.shares_memory):
             return _overlap(*arguments[:2], **named)
+        if function in (np.arange, np.array, np.asarray, np.full, np.ones, np.zeros) and self.device == HOST:
+            return function(*arguments, **named)  # A fixed array, which the program may only read.
         if function in (np.ndim, np.shape, np.size):
             return getattr(self, function.__name__)
         if function in (np.broadcast_to, np.empty_like, np.moveaxis, np.reshape, np.swapaxes, np.transpose):

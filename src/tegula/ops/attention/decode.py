@@ -163,7 +163,7 @@ def _configs(call: Call) -> list[dict[str, Any]]:
     heads = max(each for each in range(1, most + 1) if sizes["Hkv"] % each == 0)
     # Enough parts that every thread gets the same number of blocks, and can take over some of a slow one's.
     blocks = sizes["B"] * sizes["Hkv"] // heads * sizes["Sq"]
-    even = 1 if blocks >= 8 * count else count // math.gcd(blocks, count)
+    even = 1 if blocks >= 8 * count else count // math.gcd(blocks % count, count)
     even *= _BLOCKS_A_THREAD if count > 1 and blocks <= count else 1
     parts = max(1, min(even, sizes["Sk"] // _KEYS_WORTH_SPLITTING, _MAX_PARTS))
     parts -= parts % count if parts > count else 0

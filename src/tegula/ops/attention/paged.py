@@ -32,10 +32,9 @@ def _check_pages(
 ) -> None:
     pages, page_size = k_cache.shape[:2]
     contracts.values_within("paged_attention", "lengths", lengths, 0, block_table.shape[1] * page_size)
-    if block_table.size and 0 <= block_table.min() <= block_table.max() < pages:
-        return
-    used = np.arange(block_table.shape[1]) * page_size < lengths[:, None]
-    contracts.values_within("paged_attention", "block_table", block_table[used], 0, pages - 1)
+    contracts.values_within(
+        "paged_attention", "block_table", block_table, 0, pages - 1, used=(lengths, page_size)
+    )
 
 
 def _cost(call: Call) -> Cost:

@@ -87,5 +87,5 @@ def _write(
     write_pages, "tile", efficiency=0.7, precision=tile_kernel.float32_rounding(invariant=True, bound=0)
 )
 def _run(k_cache: Array, v_cache: Array, k: Array, v: Array, slots: Array) -> None:
-    blocks = min(-(-len(slots) // _TOKENS_A_BLOCK), _MOST_BLOCKS)
+    blocks = min(-(-slots.shape[0] // _TOKENS_A_BLOCK), _MOST_BLOCKS)
     ct.launch(None, (blocks,), _write, (k_cache, v_cache, k, v, slots, (k.shape[2], v.shape[2])))

@@ -63,7 +63,7 @@ def _spread(rows: ct.Array, x: ct.Array, places: ct.Array) -> None:
 def sorted_rows(x: Array, grouping: Grouping) -> Array:
     """A copy of a token's row for each of its experts. Rows for the id -1 are left over at the end."""
     rows = np.empty((grouping.places.size, x.shape[1]), x.dtype, like=x)
-    ct.launch(None, (len(x), ct.cdiv(x.shape[1], COPY_WIDTH)), _spread, (rows, x, grouping.places))
+    ct.launch(None, (x.shape[0], ct.cdiv(x.shape[1], COPY_WIDTH)), _spread, (rows, x, grouping.places))
     return rows
 
 
@@ -102,8 +102,10 @@ def _multiply(
 def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Array:
     """The sorted rows times their experts, in float32 or float64."""
     (experts, columns, _), (height, width) = weight.shape, method.tile
-    out = np.empty((len(rows), columns), np.float64 if rows.dtype == np.float64 else np.float32, like=rows)
-    tiles = np.empty((min(len(rows), len(rows) // height + experts), 3), np.int32, like=rows)
+    out = np.empty(
+        (rows.shape[0], columns), np.float64 if rows.dtype == np.float64 else np.float32, like=rows
+    )
+    tiles = np.empty((min(rows.shape[0], rows.shape[0] // height + experts), 3), np.int32, like=rows)
     ct.launch(None, (1,), _list_tiles, (tiles, grouping.starts, height))
     arrays: Arrays = (weight,)
     if isinstance(weight, PackedWeight):
@@ -112,7 +114,7 @@ def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Ar
         )
     ct.launch(
         None,
-        (len(tiles), ct.cdiv(columns, width)),
+        (tiles.shape[0], ct.cdiv(columns, width)),
         _multiply,
         (out, method.rows(rows, arrays), arrays, tiles, experts, method),
     )

@@ -129,4 +129,4 @@ def _run(
     (y, new), width = out, weight.shape[1]
     tiled = ct.partition(new, (1, _CHANNELS, width - 1)) if width > 1 else None
     arguments = y, tiled, x, weight, bias, state if width > 1 else None, (width, activation, working)
-    ct.launch(None, (len(x), -(-x.shape[1] // _CHANNELS)), _convolve, arguments)
+    ct.launch(None, (x.shape[0], -(-x.shape[1] // _CHANNELS)), _convolve, arguments)
