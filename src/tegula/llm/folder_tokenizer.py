@@ -47,7 +47,8 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 def build(folder: Path, settings: dict[str, Any], config: Mapping[str, Any]) -> tuple[Codec, dict[str, str]]:
     """`settings` are tokenizer_config.json's. Also gives the named tokens, such as `bos_token`."""
-    description = files.read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+    description = files.read_json(folder / "tokenizer.json")
+    description.update(truncation=None, padding=None)
     name = _class_name(settings, config, description)
     defaults = {f"{role}_token": token for role, token in _DEFAULT_TOKENS.get(name, {}).items()}
     if "added_tokens_decoder" not in settings:
@@ -82,7 +83,7 @@ def _class_name(
 def _entry(token: str | Mapping[str, Any], *, special: bool) -> dict[str, Any]:
     """An added token as tokenizer.json lists it."""
     given = {"content": token} if isinstance(token, str) else token
-    special = special or given.get("special", False)
+    special = special or bool(given.get("special"))
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
     return {"id": 0, "content": given["content"], "special": special} | {
         flag: given.get(flag, default) for flag, default in flags.items()

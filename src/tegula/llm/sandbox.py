@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tegula.errors import ArgumentError, CheckpointError
+from tegula.errors import ArgumentError, CheckpointError, TegulaError
 
 SECONDS = 1.5
 """Of processor time, so that a busy machine refuses nothing more."""
@@ -70,6 +70,8 @@ class _Sandbox:
                     process.stdin.flush()
                 if line := process.stdout.readline():
                     outcome, value = json.loads(line)
+                elif process.wait() > 0 and sys.platform != "win32":  # A limit ends it by a signal.
+                    raise TegulaError(f"{what} cannot run: {sys.executable} failed on {_WORKER}")
             finally:
                 # After an interrupt, its late reply would be taken for the next one.
                 if outcome in ("exhausted", "failed"):

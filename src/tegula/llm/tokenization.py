@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from tegula.errors import ArgumentError, CheckpointError
+from tegula.errors import ArgumentError, CheckpointError, TegulaError
 from tegula.llm import sandbox
 
 # Real vocabularies reach 262,144 tokens of up to 512 characters, and 2 million characters in all.
@@ -44,7 +44,7 @@ def blaming(what: str) -> Iterator[None]:
     """The tokenizers library raises a bare `Exception`, or for a panic a `BaseException`."""
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, ArgumentError, CheckpointError):
+    except (KeyboardInterrupt, SystemExit, TegulaError):
         raise
     except BaseException as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -137,8 +137,8 @@ class TextOnly:
     def encode(self, text: str, *, follows_token: bool) -> Iterator[int]:
         """Some tokenizers put a space at the start of a text, but none after a token."""
         for number in self._own.encode(self._BOUNDARY * follows_token + text).ids[follows_token:]:
-            spelling = self._own.id_to_token(number)
-            if (number := self._whole.token_to_id(spelling)) is not None and number not in self._control:
-                yield number
+            spelling = self._own.id_to_token(number) or ""
+            if (found := self._whole.token_to_id(spelling)) is not None and found not in self._control:
+                yield found
             else:  # Merges can rebuild a control token from its letters.
                 yield from (token.id for letter in spelling for token in self._whole.model.tokenize(letter))
