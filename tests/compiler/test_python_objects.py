@@ -114,6 +114,19 @@ PRINTED = {
         "print(ct.zeros(ct.int8(2), ct.int8))",
         "float32 tfloat32 int8\n[0, 0]",
     ),
+    "a comprehension's own variable": (
+        "fs = tuple(lambda: i for i in ct.static_iter(range(2)))\ni = 99\nprint(fs[0](), i)",
+        "1 99",
+    ),
+    "a comprehension's view of others": (
+        "k = 1\nfs = [lambda: k + i for i in (n,)]\nk = 5\nprint(fs[0]())",
+        "8",
+    ),
+    "assignment in a comprehension": (
+        "t = 0\nprint([(t := t + (i if n else 0)) for i in (1, n)][0], t)",
+        "1 4",
+    ),
+    "a lambda from static_eval": ("k = 2\nf = ct.static_eval(lambda t: t * k)\nprint(f(n))", "6"),
     "a dead branch is not compiled": ("if n.dtype == ct.int8:\n  missing()\nprint(n)", "3"),
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import tegula
 from tegula.runtime import launcher, native, threads
 
 PRELUDE = """\
@@ -27,7 +28,8 @@ class Python:
         path = self._folder / f"script{next(self._numbers)}.py"
         path.write_text(prelude + textwrap.dedent(script))
         environment = {name: text for name, text in os.environ.items() if name != "OMP_NUM_THREADS"}
-        environment |= {"PYTHONPATH": str(Path(__file__).parent.parent), "OPENBLAS_NUM_THREADS": "1"}
+        folders = (Path(__file__).parent.parent, Path(tegula.__file__).parent.parent)
+        environment |= {"PYTHONPATH": os.pathsep.join(map(str, folders)), "OPENBLAS_NUM_THREADS": "1"}
         environment |= {name: str(value) for name, value in variables.items()}
         process = subprocess.Popen(
             [sys.executable, path, *map(str, arguments)],

@@ -77,3 +77,8 @@ def thread_ids():
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_copy(kernel):
+    kernel(ct.partition(out := np.zeros(3), 2), np.arange(3.0))
+    return out.tolist()

@@ -73,7 +73,7 @@ class Recorder:
         self.memory_key, self.written_slots, self.guard = signature, {0}, guard
 
     def entry(self, mask, with_code=True):
-        return np.array([with_code, self.guard, 0, 1, 0, mask, 0], np.int64).tobytes()
+        return np.array([with_code, self.guard, 0, 1, 0, mask, 0, id(())], np.int64).tobytes()
 
     def failure(self, report):
         return LookupError(self.memory_key)

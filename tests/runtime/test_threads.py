@@ -157,12 +157,12 @@ def test_kernels_run_on_torchs_threads_and_follow_its_setting(python, torch):
 def test_a_fork_waits_for_a_thread_that_is_inside_llvm(python):
     python("""
         import time
-        import llvmlite.binding
+        from tegula.backends.cpu import llvmlite_compat
         check(adder(5))
         is_inside = threading.Event()
 
         def linger():
-            with llvmlite.binding.ffi.lib._lock:
+            with llvmlite_compat.call_lock:
                 is_inside.set()
                 time.sleep(0.3)
 

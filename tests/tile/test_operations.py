@@ -114,3 +114,15 @@ def test_the_interpreter_finds_a_false_promise(body, monkeypatch):
     monkeypatch.setenv("TEGULA_BACKEND", "interpreter")
     with pytest.raises(ct.TileError, match=r"not wholly inside|7 is not divisible by 4"):
         run(kernel, np.zeros(7))
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_an_extreme_is_nan_only_where_every_element_is(name, axis, backend, rng):
+    x = rng.choice(np.array([np.nan, np.nan, np.inf, -np.inf, 1, 2], np.float32), (37, 37))
+    x[:3], x[:, :3] = np.nan, np.nan
+    x[1, 36], x[36, 1], x[2, 5], x[5, 2] = np.inf, np.inf, -np.inf, -np.inf
+    out = np.zeros(37, np.float32)
+    run(kernel_from("out, x", f"ct.store(out, 0, ct.{name}(ct.load(x, (0, 0), (37, 37)), {axis}))"), out, x)
+    np.testing.assert_array_equal(out, getattr(np, f"nan{name}")(x, axis))

@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,15 +165,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise
 
 
-@contextlib.contextmanager
-def building(key: str) -> Iterator[None]:
+def building(key: str) -> contextlib.AbstractContextManager[object]:
     """Keeps other processes from compiling the same entry. The system drops the lock if this one dies."""
-    with contextlib.ExitStack() as stack:
-        if not is_read_only():
-            with contextlib.suppress(OSError):
-                _prepare()
-                stack.enter_context(_locked(_folder() / f"{key[:2]}.lock"))
-        yield
+    if not is_read_only():
+        with contextlib.suppress(OSError):
+            _prepare()
+            return _locked(_folder() / f"{key[:2]}.lock")
+    return contextlib.nullcontext()
 
 
 if sys.platform == "win32":
@@ -182,23 +179,29 @@ if sys.platform == "win32":
     def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
         import filelock
 
-        return filelock.FileLock(path, _LOCK_WAIT_SECONDS)
+        return filelock.FileLock(path, _LOCK_WAIT_SECONDS).acquire()
 
 else:
     import fcntl
 
-    @contextlib.contextmanager
-    def _locked(path: Path) -> Iterator[None]:
-        """Not `filelock`: its fork handler and the compile lock's would wait for each other."""
+    def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
+        """Gives the file itself, whose closing Ctrl-C cannot interrupt.
+
+        Not `filelock`: its fork handler and the compile lock's would wait for each other.
+        """
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "wb") as file:
+        file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
+        try:
             while time.monotonic() < deadline:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
                     time.sleep(0.01)
-            yield
+        except BaseException:
+            file.close()
+            raise
+        return file
 
 
 def listing(pattern: str = f"*{_SUFFIX}") -> list[Listing]:

@@ -13,9 +13,7 @@ from typing import Any
 
 from tegula import debug
 from tegula.backends import interpreter
-from tegula.compiler import ir
 from tegula.compiler.errors import LaunchError
-from tegula.compiler.passes.checks import CheckReport
 from tegula.runtime import (
     autograd,
     compilation,
@@ -31,7 +29,7 @@ from tegula.runtime import (
 from tegula.runtime.arrays import Partitioned, Spec, is_array, is_torch
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
-from tegula.runtime.specialization import Specialization
+from tegula.runtime.specialization import Specialization, Trace
 
 # Constants that are objects are probed by identity, so fresh but equal ones could pile up.
 _MAX_PROBES = 512
@@ -70,7 +68,7 @@ class Launcher(abc.ABC):
         self._table: dict[tuple[Signature, bool], Specialization] = {}
 
     @abc.abstractmethod
-    def _trace(self, signature: Signature) -> tuple[ir.Kernel, CheckReport]: ...
+    def _trace(self, signature: Signature) -> Trace: ...
 
     @abc.abstractmethod
     def _positional(self, arguments: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
@@ -131,23 +129,24 @@ class Launcher(abc.ABC):
 
     def _specialization(self, signature: Signature, binding: Binding) -> Specialization:
         key = (signature, debug.enabled("nan-padding"))
-        if found := self._table.get(key):
+        if (found := self._table.get(key)) and not found.is_stale:
             return found
         with compilation.lock:
+            self.evict(lambda specialization: specialization.is_stale)
             if key not in self._table:
                 start = time.perf_counter()
-                kernel, checks = self._trace(signature)
+                trace = self._trace(signature)
                 seconds = time.perf_counter() - start
                 names = {
                     bound.slot: bound.name.partition("[")[0] if bound.is_listed else bound.name
                     for bound in binding.arrays
                 }
                 call = f"{self.name}({', '.join(map(str, signature.arguments))})"
-                self._table[key] = made = Specialization(kernel, signature, call, names, checks, seconds)
+                self._table[key] = made = Specialization(trace, signature, call, names, seconds)
                 _launchers.add(self)
                 compilation.totals.traces += 1
                 compilation.totals.front_end_seconds += seconds
-                debug.show("ir", f"{call}, {checks}", lambda: made.ir)
+                debug.show("ir", f"{call}, {made.checks}", lambda: made.ir)
             return self._table[key]
 
     def _for_memory(self, plain: Specialization, binding: Binding) -> Specialization:

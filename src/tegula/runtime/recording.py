@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from tegula.errors import CaptureError
 from tegula.runtime import native
 from tegula.runtime.arrays import viewed_tensors
-from tegula.runtime.native import state
 from tegula.runtime.signature import Binding
 from tegula.runtime.specialization import Specialization
 
@@ -53,14 +52,13 @@ current = _current.get
 @contextlib.contextmanager
 def into(recording: Recording | None) -> Iterator[None]:
     """While any thread records, native code hands every call back to Python. None pauses a recording."""
-    shared = native.runtime().state
+    count = native.runtime().count_recordings
     token, viewed_token = _current.set(recording), viewed_tensors.set(recording and recording.tensors)
     try:
-        # No call lies within this statement, so no other thread can run during it.
-        shared[state.CAPTURES] += 1
+        count(1)
         yield
     finally:
-        shared[state.CAPTURES] -= 1
+        count(-1)
         _current.reset(token)
         viewed_tensors.reset(viewed_token)
 

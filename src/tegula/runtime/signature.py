@@ -11,6 +11,7 @@ import enum
 import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from tegula.compiler import dtypes, ir
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import LaunchError, TileTypeError
+from tegula.compiler.frontend.dependencies import is_fixed
 from tegula.compiler.semantics import Array
 from tegula.errors import CaptureError
 from tegula.runtime import symbolic
@@ -279,8 +281,10 @@ def may_change(value: Any) -> bool:
     """Whether an object's key can change while its address, which native code goes by, does not."""
     if isinstance(value, tuple):
         return any(map(may_change, value))
-    if not dataclasses.is_dataclass(value) or isinstance(value, type | DType):
+    if isinstance(value, type | DType | enum.Enum):
         return False
+    if not dataclasses.is_dataclass(value):
+        return isinstance(type(value).__eq__, FunctionType) and not is_fixed(type(value))
     parts = (getattr(value, part.name) for part in dataclasses.fields(value))
     return not cast(Any, value).__dataclass_params__.frozen or any(map(may_change, parts))
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from tegula.backends.cpu import jit, lower
 from tegula.backends.cpu.target import Target, host
 from tegula.backends.device import Program
 from tegula.compiler import effects
+from tegula.compiler.frontend.dependencies import Dependency, have_changed
 from tegula.compiler.ir import LOOPS, Kernel, Op
 from tegula.compiler.passes.checks import CheckReport
 from tegula.compiler.printer import format_kernel
+from tegula.lazy import cached_property
 from tegula.runtime import compilation, devices, disk, native
 from tegula.runtime.native import pool
 from tegula.runtime.signature import Signature
@@ -38,6 +40,12 @@ class Timings:
     front_end: float
     back_end: float = 0.0
     load: float = 0.0
+
+
+class Trace(NamedTuple):
+    kernel: Kernel
+    checks: CheckReport
+    dependencies: tuple[Dependency, ...]
 
 
 class _Code:
@@ -55,23 +63,16 @@ class Specialization:
     """What `kernel.specialize` and `kernel.compile` give."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        signature: Signature,
-        call: str,
-        names: dict[int, str],
-        checks: CheckReport,
-        seconds: float,
+        self, trace: Trace, signature: Signature, call: str, names: dict[int, str], seconds: float
     ) -> None:
+        kernel, self.checks, self.dependencies = trace
         self.name = kernel.name
         self.memory_key = signature
-        self.checks = checks
         self.timings = Timings(seconds)
         self.kernel_ir = kernel
         self._call = call
         self._code: _Code | None = None
         self._programs: dict[devices.Queue, Program] = {}
-        self._effort: tuple[int, bool] | None = None
         self._passed_guards: set[tuple[Any, ...]] = set()
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
@@ -87,6 +88,11 @@ class Specialization:
 
     def __repr__(self) -> str:
         return f"<specialization {self._call}>"
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a global, a helper or anything else that the trace read has changed since."""
+        return bool(self.dependencies) and have_changed(self.dependencies)
 
     @property
     def ir(self) -> str:
@@ -186,18 +192,17 @@ class Specialization:
         Whoever keeps it must keep this object too.
         """
         words = [0] * pool.ENTRY_WORDS
-        words[pool.WRITTEN] = written_mask
+        words[pool.WRITTEN], words[pool.DEPENDENCIES] = written_mask, id(self.dependencies)
         if with_code:
             code = self.load()
             words[pool.BLOCKS], words[pool.GUARD] = code.entry_points
             words[pool.ARENA_BYTES] = code.arena_bytes
-            # Python 3.11's `cached_property` takes a lock, which a forked child could inherit held.
-            self._effort = self._effort or self._guess_effort()
             words[pool.WORK], words[pool.OPEN_ENDED] = self._effort
             words[pool.PRINTER] = id(self._printer) if self._printer else 0
         return struct.pack(f"{pool.ENTRY_WORDS}q", *words)
 
-    def _guess_effort(self) -> tuple[int, bool]:
+    @cached_property
+    def _effort(self) -> tuple[int, bool]:
         """The work in a block, and whether a block may take far longer than that."""
         body = self.kernel_ir.body
         loops = {op.kind for op in body.walk() if op.kind in LOOPS}
@@ -209,6 +214,8 @@ class Specialization:
         site, *details = struct.unpack(f"{pool.FAILURE_WORDS}q", report)
         if site == pool.OUT_OF_MEMORY:
             return MemoryError(f"no memory for the tiles of {self.name}")
+        if site == pool.CANCELLED:
+            return KeyboardInterrupt()
         check = self._sites[site]
         error: BaseException = check.attrs["site"].failure(details[: len(check.operands) - 1])
         return error

@@ -137,8 +137,13 @@ def _openmp() -> _OpenMP | None:
     # The last is at::get_num_threads(), which also applies torch's setting to a new thread.
     names = ("GOMP_parallel", "omp_get_thread_num", "_ZN2at15get_num_threadsEv")
     try:
-        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-        return _OpenMP(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))
+        own = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        # The dynamic linker gives torch a preloaded runtime, such as Intel's or LLVM's, before its own.
+        runtime = (
+            ctypes.CDLL(None) if hasattr(own, names[0]) and hasattr(ctypes.CDLL(None), names[0]) else own
+        )
+        functions = (runtime[names[0]], runtime[names[1]], own[names[2]])
+        return _OpenMP(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
     except (OSError, AttributeError, KeyError):
         return None
 
@@ -162,7 +167,8 @@ def refresh() -> None:
         openmp = _openmp() if torch else None
         count = explicit or (_quota() if openmp else _default_count())
         cpus = _usable_cpus()
-        shared[state.TORCH_THREAD_COUNT] = openmp.thread_count if openmp and not explicit else 0
+        shared[state.FOLLOWS_TORCH] = not explicit
+        shared[state.TORCH_THREAD_COUNT] = openmp.thread_count if openmp else 0
         shared[state.THREADS] = count
         shared[state.SPINS] = _SPINS if get_num_threads() <= cpus else _SPINS_WHEN_CROWDED
         shared[state.MAIN_THREAD] = threading.main_thread().ident or 0
@@ -193,7 +199,7 @@ def _after_fork() -> None:
     _count_from_environment.cache_clear()
     if native.is_loaded():
         shared = native.runtime().state
-        shared[state.HAS_SETTINGS] = shared[state.OPENMP_PARALLEL] = 0
+        shared[state.HAS_SETTINGS] = shared[state.OPENMP_PARALLEL] = shared[state.CONTEXTS_TAKEN] = 0
         shared[state.WORKERS_STARTED] = shared[state.POOL_TAKEN] = shared[state.GATE] = 0
 
 

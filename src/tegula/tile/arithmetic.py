@@ -12,7 +12,7 @@ from tegula.compiler import dtypes, semantics
 from tegula.compiler.builder import current
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import TileTypeError
-from tegula.compiler.frontend.values import describe
+from tegula.compiler.frontend.values import describe, is_python_float
 from tegula.compiler.ranges import value_range
 from tegula.tile import rounding
 from tegula.tile.core import Operand, Tile, aligned, common_dtype, converted, is_loose, operands_in, value_of
@@ -56,7 +56,15 @@ def compute(
             builder.append("check_divisor", [values[1], result])
     if kind in semantics.COMPARISONS:
         return Tile(result)
+    if dtype is dtypes.float32 and mode is None and not flush and _are_python_numbers(operands):
+        return Tile(result, lambda: compute(kind, dtypes.float64, *operands).value)
     return Tile(converted(rounding.flushed(result) if flush else result, dtype))
+
+
+def _are_python_numbers(operands: tuple[Any, ...]) -> bool:
+    """Whether Python would compute on these in float64: at least one float, and otherwise integer scalars."""
+    others = [value_of(x) for x in operands if not is_python_float(x)]
+    return len(others) < len(operands) and not any(x.shape or x.dtype.is_float for x in others)
 
 
 def _binary(kind: str, x: Any, y: Any, mode: RoundingMode | None = None, flush: bool = False) -> Any:
@@ -164,7 +172,7 @@ def pow(x: Operand, y: Operand, /) -> Any:
     exponent: Any = y if is_loose(y) else None
     if not (exponent == 2 or (dtype.is_integer and exponent is not None and exponent >= 0)):
         return compute("pow", float_dtype(x, y), x, y)
-    base = Tile(converted(x, dtype))
+    base = x if isinstance(x, Tile) and x.dtype is dtype else Tile(converted(x, dtype))
     result = base if exponent else base * 0 + 1
     for bit in f"{int(exponent):b}"[1:]:
         result = result * result * base if bit == "1" else result * result

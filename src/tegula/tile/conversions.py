@@ -5,6 +5,7 @@ from typing import Any
 from tegula.compiler import dtypes
 from tegula.compiler.builder import current
 from tegula.compiler.errors import TileTypeError, TileValueError
+from tegula.compiler.frontend.values import is_python_float
 from tegula.compiler.ir import Type
 from tegula.tile import arithmetic, mathematics, rounding, shapes
 from tegula.tile.core import Operand, Tile, converted, is_loose, static_axis, static_int, value_of
@@ -32,6 +33,8 @@ def astype(
     result = dtypes.as_dtype(dtype)
     if rounding_mode is not None and not isinstance(rounding_mode, RoundingMode):
         raise TileTypeError(f"rounding_mode takes a RoundingMode, got {rounding_mode!r}")
+    if result is dtypes.float64 and is_python_float(x):
+        return Tile(converted(x, result))
     if is_loose(x) and rounding_mode is None and not saturate:
         return Tile(converted(x, result))
     tile = Tile(value_of(x))

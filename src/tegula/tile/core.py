@@ -161,6 +161,8 @@ def converted(operand: Any, dtype: DType) -> Value:
     builder = current()
     if is_loose(operand):
         return builder.constant(operand, dtype)
+    if isinstance(operand, Tile) and operand.in_float64 and dtype is dtypes.float64:
+        return operand.in_float64()
     value = operand if isinstance(operand, Value) else value_of(operand)
     if value.dtype is not dtype and (value.dtype.is_narrow_float or dtype.is_narrow_float):
         value = builder.cast(value, dtypes.float32)

@@ -14,12 +14,12 @@ from typing import Any, Literal, TypeVar, overload
 from tegula.compiler import ir, passes
 from tegula.compiler.builder import Builder
 from tegula.compiler.errors import LaunchError, TileError, TileRecursionError, TileTypeError, TileValueError
-from tegula.compiler.frontend import source, statements
+from tegula.compiler.frontend import dependencies, source, statements
 from tegula.compiler.frontend.values import Language
-from tegula.compiler.passes.checks import CheckReport
 from tegula.runtime.arrays import Partitioned
 from tegula.runtime.launcher import Launcher
-from tegula.runtime.signature import Signature
+from tegula.runtime.signature import Mode, Signature
+from tegula.runtime.specialization import Trace
 from tegula.runtime.stream import Future, Stream
 from tegula.tile import annotations as parameter_annotations
 from tegula.tile import compile_time, parameters, python
@@ -73,10 +73,22 @@ class Kernel(Launcher):
 
     def replace_hints(self, **hints: Any) -> Kernel:
         """The same kernel with other options, and with a cache of its own."""
-        options: dict[str, Any] = {"constant_grid": self._constant_grid, "checks": self._checks} | hints
-        twin = Kernel(self._function, {}, **options)
-        Launcher.__init__(twin, self.name, self._parameters, self._modes, constant_grid=twin._constant_grid)
-        return twin
+        return _rebuilt(self, self._modes, self._options | hints)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"constant_grid": self._constant_grid, "checks": self._checks}
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A kernel is pickled by name, as a function is. Its compiled code stays behind."""
+        name = self._function.__qualname__
+        named: Any = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(self.__module__)
+        )
+        if named is self:
+            return name
+        is_original = isinstance(named, Kernel) and named._function is self._function
+        return _rebuilt, (named if is_original else self._function, self._modes, self._options)
 
     def _positional(self, arguments: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         if not isinstance(arguments, tuple | list):
@@ -90,10 +102,10 @@ class Kernel(Launcher):
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
-    def _trace(self, signature: Signature) -> tuple[ir.Kernel, CheckReport]:
+    def _trace(self, signature: Signature) -> Trace:
         builder = Builder(self.name)
         builder.grid, builder.kernel.overlapping = signature.grid, signature.overlapping
-        with builder.active():
+        with builder.active(), dependencies.recording() as recorder:
             symbols = parameters.declare(list(self._parameters), signature)
             try:
                 returned = statements.inline(
@@ -109,7 +121,14 @@ class Kernel(Launcher):
             raise TileValueError(
                 f"checks='launch', but this check must stay in the kernel: {reason}", location
             )
-        return builder.kernel, report
+        return Trace(builder.kernel, report, recorder.dependencies)
+
+
+def _rebuilt(origin: Kernel | FunctionType, modes: Sequence[Mode], options: dict[str, Any]) -> Kernel:
+    """The annotations cannot be read again, since they may name variables around the definition."""
+    twin = Kernel(origin._function if isinstance(origin, Kernel) else origin, {}, **options)
+    Launcher.__init__(twin, twin.name, twin._parameters, modes, constant_grid=twin._constant_grid)
+    return twin
 
 
 @overload

@@ -64,7 +64,7 @@ def rsqrt(x: Operand, /, *, flush_to_zero: bool = False) -> Tile:
     """
     dtype = float_dtype(x)
     root = compute("sqrt", working_dtype(dtype), x, flush=flush_to_zero)
-    return Tile(converted(1.0 / root, dtype))
+    return 1.0 / root if root.dtype is dtype else Tile(converted(1.0 / root, dtype))
 
 
 def sin(x: Operand, /) -> Tile:

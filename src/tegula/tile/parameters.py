@@ -6,7 +6,8 @@ from typing import Any
 from tegula.compiler import dtypes
 from tegula.compiler.builder import current
 from tegula.compiler.dtypes import DType
-from tegula.compiler.ir import Type, Value
+from tegula.compiler.frontend.dependencies import recorder
+from tegula.compiler.ir import Op, Type, Value
 from tegula.runtime.signature import (
     Argument,
     ArrayArg,
@@ -53,12 +54,15 @@ class _Declarations:
                     for dtype in (element.dtype, dtypes.int64)
                 )
                 return ArrayList(name, memories, geometry, self._word(dtypes.int32), element)
+            case ScalarArg(dtypes.float32):
+                narrow = self._word(dtypes.float32)
+                return Tile(narrow, lambda: self._widened(narrow))
             case ScalarArg(dtype):
                 return Tile(self._word(dtype))
             case ConstantArg(value, _, has_word):
                 if has_word:
                     self._word(dtypes.float64 if isinstance(value, float) else dtypes.int64)
-                return value
+                return recorder().adopt(value)
             case GroupArg(kind, items) if issubclass(kind, tuple):
                 return getattr(kind, "_make", tuple)(
                     [self.declare(f"{name}[{place}]", x) for place, x in enumerate(items)]
@@ -72,6 +76,14 @@ class _Declarations:
     def _word(self, dtype: DType, known: int | None = None) -> Value:
         param = self._entry.add_param(Type(dtype))
         return param if known is None else self._builder.constant(known, dtype)
+
+    def _widened(self, narrow: Value) -> Value:
+        """A launch passes every float whole, but a GPU should see a float64 only if the kernel needs one."""
+        wide = Value(Type(dtypes.float64), self._entry)
+        self._entry.params[self._entry.params.index(narrow)] = wide
+        narrow.op = Op("cast", (wide,), {}, None, results=(narrow,))
+        self._entry.ops.insert(0, narrow.op)
+        return wide
 
     def _array(self, name: str, kind: ArrayArg) -> Array:
         builder, slot = self._builder, len(self._entry.params)

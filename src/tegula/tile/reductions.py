@@ -207,12 +207,16 @@ def _extreme(
     wide, dtype = _widened(x)
     rounding.check_options(dtype, None, flush)
 
-    # The running value starts as a number, and a NaN never beats it, so one comparison skips NaNs.
+    skips_nan = dtype.is_float and not propagate_nan
+
+    # The test for NaN is of the new element, so that it does not lengthen the chain of running values.
     def better(best: Tile, other: Tile) -> Tile:
+        if skips_nan:
+            return where(other == other, where(beats(best, other), best, other), best)
         wins = beats(other, best)
         return where(wins | (other != other) if propagate_nan else wins, other, best)
 
-    result = _over_axes(wide, axis, keepdims, better, _worst(dtype, beats))
+    result = _over_axes(wide, axis, keepdims, better, math.nan if skips_nan else _worst(dtype, beats))
     return Tile(converted(rounding.flushed(result.value) if flush else result, dtype))
 
 
@@ -225,7 +229,7 @@ def max(
     flush_to_zero: bool = False,
     propagate_nan: bool = False,
 ) -> Tile:
-    """The greatest element over some axes, or over all. NaNs are skipped, unless `propagate_nan` is set.
+    """The greatest element over some axes, or over all. A NaN loses to a number, unless `propagate_nan`.
 
     >>> ct.max(ct.load(matrix, (0, 0), (2, 4)), 0)
     [4, 5, 6, 7]
@@ -242,7 +246,7 @@ def min(
     flush_to_zero: bool = False,
     propagate_nan: bool = False,
 ) -> Tile:
-    """The least element over some axes, or over all. NaNs are skipped, unless `propagate_nan` is set.
+    """The least element over some axes, or over all. A NaN loses to a number, unless `propagate_nan`.
 
     >>> ct.min(ct.astile((4, float("nan"), 2), dtype=ct.float32))
     2.000000

@@ -1,28 +1,22 @@
 """LLVM IR to object code, and object code into this process."""
 
-import ctypes
 import functools
 import itertools
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from tegula.backends.cpu.llvmlite_compat import dispose_passes, uninterrupted
 from tegula.backends.cpu.target import Target
 from tegula.compiler.errors import TileCompilerExecutionError
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-# Holding the lock over a fork keeps the child from inheriting a half-done compile.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # Finalizers call LLVM too, under llvmlite's own lock alone. The last to be registered is taken first.
-    for _each in (llvm.ffi.lib._lock._lock, _lock):
-        os.register_at_fork(before=_each.acquire, after_in_parent=_each.release, after_in_child=_each.release)
+# Each library, with the tracker that unloads it and the engine that must outlive that.
+_loaded: dict[int, tuple[weakref.ref["Library"], Any, Any]] = {}
 _library_numbers = itertools.count()
 _LIBRARIES_PER_ENGINE = 32
 
@@ -48,40 +42,33 @@ def _optimizer(target: Target) -> Any:
     return options
 
 
-def _run_passes(module: Any, target: Target) -> None:
-    with llvm.create_pass_builder(_machine(target), _optimizer(target)) as builder:
-        passes = builder.getModulePassManager()
-        try:
-            passes.run(module, builder)
-        finally:
-            # llvmlite's `close` finds its base class's empty `_dispose` first, and would leak the passes.
-            llvm.newpassmanagers.NewPassManager._dispose(passes)
-            passes.detach()
-
-
-def _optimized(text: str, target: Target, context: Any) -> Any:
+@uninterrupted
+def _emit(text: str, target: Target, *, as_assembly: bool) -> Any:
     machine = _machine(target)
     try:
-        module = llvm.parse_assembly(text, context)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        _run_passes(module, target)
-        # The code generator ends the process if a faulty pass hands it invalid IR.
-        module.verify()
+        # A context never frees its types and constants, so each compile gets its own. The module goes first.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            with llvm.create_pass_builder(machine, _optimizer(target)) as builder:
+                passes = builder.getModulePassManager()
+                try:
+                    passes.run(module, builder)
+                finally:
+                    dispose_passes(passes)
+            # The code generator ends the process if a faulty pass hands it invalid IR.
+            module.verify()
+            return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
     except RuntimeError as error:
         raise TileCompilerExecutionError(f"LLVM rejected the generated code: {error}") from error
-    return module
 
 
 def object_code(text: str, target: Target) -> bytes:
-    # A context never frees its types and constants, so each compile gets its own.
-    with _lock, llvm.create_context() as context, _optimized(text, target, context) as module:
-        return bytes(_machine(target).emit_object(module))
+    return bytes(_emit(text, target, as_assembly=False))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock, llvm.create_context() as context, _optimized(text, target, context) as module:
-        return str(_machine(target).emit_assembly(module))
+    return str(_emit(text, target, as_assembly=True))
 
 
 @functools.lru_cache(maxsize=1)
@@ -94,28 +81,29 @@ def _engine(generation: int) -> Any:
 
 
 class Library:
-    """Loaded code. It is unloaded when the last reference to this object goes."""
+    """Loaded code. Once nothing refers to this object, the next load unloads it.
 
+    A finalizer would call LLVM at any point of any thread, and swallow Ctrl-C.
+    """
+
+    @uninterrupted
     def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        for number in [number for number, (library, _, _) in _loaded.items() if library() is None]:
+            _loaded[number][1].close()
+            del _loaded[number]
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        with _lock:
-            try:
-                number = next(_library_numbers)
-                engine = _engine(number // _LIBRARIES_PER_ENGINE)
-                self._tracker = builder.link(engine, f"tegula{number}")
-            except RuntimeError as error:
-                raise TileCompilerExecutionError(f"the compiled code could not be loaded: {error}") from error
-        # The finalizer holds the engine, which the cycle collector might otherwise close before its library.
-        self._unload = weakref.finalize(self, lambda tracker, _: tracker.close(), self._tracker, engine)
-        self._unload.atexit = False
+        try:
+            number = next(_library_numbers)
+            engine = _engine(number // _LIBRARIES_PER_ENGINE)
+            tracker = builder.link(engine, f"tegula{number}")
+        except RuntimeError as error:
+            raise TileCompilerExecutionError(f"the compiled code could not be loaded: {error}") from error
+        _loaded[number] = weakref.ref(self), tracker, engine
+        self._addresses = {name: int(tracker[name]) for name in exports}
 
     def address(self, name: str) -> int:
-        return int(self._tracker[name])
-
-    def keep_forever(self) -> None:
-        """For code that threads may still be running when the interpreter exits."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, self._unload.peek())))
+        return self._addresses[name]

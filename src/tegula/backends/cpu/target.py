@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from tegula.backends.cpu.llvmlite_compat import uninterrupted
 from tegula.errors import SettingError, TegulaError
+from tegula.lazy import cached_property
 
 # Each feature that the back end asks about, with the one that it cannot exist without.
 _NEEDS = {
@@ -53,7 +55,7 @@ class Target:
     switches: tuple[str, ...]
     """LLVM's `+feature` and `-feature` words. A later one overrides an earlier one."""
 
-    @functools.cached_property
+    @cached_property
     def features(self) -> frozenset[str]:
         state = {switch[1:]: switch[0] == "+" for switch in self.switches}
 
@@ -113,6 +115,7 @@ class Target:
 
 
 @functools.cache
+@uninterrupted
 def _detected() -> Target:
     triple = llvm.get_process_triple()
     switches = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())

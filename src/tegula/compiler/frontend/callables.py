@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from tegula.compiler.dtypes import DType
+from tegula.compiler.frontend.dependencies import PLAIN_PYTHON, is_generated, recorder
 from tegula.compiler.frontend.values import Language, is_record
 
-_PLAIN_PYTHON = sys.stdlib_module_names | {"ml_dtypes", "numpy"}
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -26,14 +25,12 @@ _METHODS: dict[Any, tuple[str, ...]] = {
 
 
 def is_inlined(language: Language, function: Any) -> bool:
-    """Code that was generated from a string, as a dataclass's methods are, has no source to inline."""
     if not isinstance(function, FunctionType):
         return False
     module = f"{function.__globals__.get('__name__')}."
     if module.startswith((f"{language.package}.", "tegula.compiler.")):
         return False
-    is_generated = function.__code__.co_filename == "<string>" and function.__name__.startswith("__")
-    return not is_generated and module.partition(".")[0] not in _PLAIN_PYTHON
+    return not is_generated(function) and module.partition(".")[0] not in PLAIN_PYTHON
 
 
 def overloads(
@@ -46,6 +43,7 @@ def overloads(
     for name, operands in candidates:
         method: Any = getattr(type(operands[0]), f"__{name}__", None) if operands else None
         if is_inlined(language, method):
+            recorder().member(type(operands[0]), f"__{name}__")
             yield method, operands
 
 

@@ -33,6 +33,13 @@ def _same(left: Any, right: Any) -> bool:
     return left is right or (values.is_number(left) and repr(left) == repr(right))
 
 
+def _is_visible_number(leaf: Any) -> bool:
+    """Whether this is one of Python's numbers, and can be had outside the arm that it comes from."""
+    if isinstance(leaf, Symbol):
+        return leaf.in_float64 is not None and leaf.value.block in current().block.ancestry()
+    return type(leaf) in (bool, int, float)
+
+
 def _placeholder(model: Any) -> Any:
     """A value like `model`, for a path on which it is never read."""
 
@@ -68,6 +75,13 @@ def branch(language: Language, variables: Variables, condition: Value, *arms: Ca
         if _same(*leaves):
             return leaves[0]
         type = values.common_type(*leaves)
+        if any(map(values.is_python_float, leaves)) and all(map(_is_visible_number, leaves)):
+
+            def select(dtype: dtypes.DType) -> Value:
+                choices = (values.as_value(leaf, Type(dtype)) for leaf in leaves)
+                return builder.pure("select", [condition, *choices], Type(dtype))
+
+            return language.wrap(select(dtypes.float32), lambda: select(dtypes.float64))
         if all(map(values.is_number, leaves)):
             return language.wrap(
                 builder.map("select", condition, *(values.as_value(x, type) for x in leaves))

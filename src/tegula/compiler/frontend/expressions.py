@@ -25,7 +25,8 @@ from tegula.compiler.errors import (
     TileTypeError,
     TileValueError,
 )
-from tegula.compiler.frontend import callables, control, values
+from tegula.compiler.frontend import callables, control, source, values
+from tegula.compiler.frontend.dependencies import recorder
 from tegula.compiler.frontend.values import Language, Unusable
 
 MAX_UNROLLED_TURNS = 1000
@@ -106,9 +107,9 @@ class Expressions:
     def lookup(self, name: str) -> Any:
         for scope in (self.variables, self.outer, vars(builtins)):
             if name in scope:
-                if isinstance(scope[name], Unusable):
-                    raise TileTypeError(f"`{name}` {scope[name].reason}")
-                return _from_host(scope[name])
+                if isinstance(item := scope[name], Unusable):
+                    raise TileTypeError(f"`{name}` {item.reason}")
+                return _from_host(item)
         raise TileSyntaxError(f"`{name}` is not defined")
 
     def assign(self, target: ast.expr, item: Any) -> None:
@@ -118,7 +119,7 @@ class Expressions:
         if isinstance(target, ast.Subscript):
             owner = self.evaluate(target.value)
             if values.is_record(owner) and hasattr(owner, "__setitem__"):
-                self.call(owner.__setitem__, self.evaluate(target.slice), item)
+                self.call(self.attribute(owner, "__setitem__"), self.evaluate(target.slice), item)
                 return
         if not isinstance(target, ast.Tuple | ast.List):
             raise TileTypeError(
@@ -139,6 +140,7 @@ class Expressions:
             raise TileTypeError(
                 f"expected a tuple or another fixed sequence, got {values.describe(iterable)}"
             )
+        recorder().items(iterable)
         items = list(islice(iterable, MAX_UNROLLED_TURNS + 1))
         if len(items) > MAX_UNROLLED_TURNS:
             raise TileStaticEvalError(f"at most {MAX_UNROLLED_TURNS} items can be unrolled")
@@ -168,7 +170,10 @@ class Expressions:
         block = current().block
         before = len(block.ops)
         try:
-            result = eval(compile(ast.Expression(node), self.file, "eval"), scope)
+            code = compile(ast.Expression(node), self.file, "eval")
+            recorder().evaluated(code, scope)
+            source.define_lambdas(code, node)
+            result = eval(code, scope)
         except Exception as error:
             raise TileStaticEvalError(f"{type(error).__name__} at compile time: {error}") from error
         if any(op.kind in ("load", "gather", "atomic") or not op.results for op in block.ops[before:]):
@@ -196,8 +201,12 @@ class Expressions:
     def _on_Dict(self, node: ast.Dict) -> dict[Any, Any]:
         entries: dict[Any, Any] = {}
         for key, item in zip(node.keys, node.values, strict=True):
-            entries |= self.evaluate(item) if key is None else {self.evaluate(key): self.evaluate(item)}
+            entries |= self._mapping(item) if key is None else {self.evaluate(key): self.evaluate(item)}
         return entries
+
+    def _mapping(self, node: ast.expr) -> Any:
+        recorder().items(mapping := self.evaluate(node))
+        return mapping
 
     def _spread(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
         items: list[Any] = []
@@ -209,28 +218,16 @@ class Expressions:
             )
         return tuple(items)
 
-    def _on_GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> tuple[Any, ...]:
-        def expand(clauses: list[ast.comprehension]) -> Iterator[Any]:
-            if not clauses:
-                yield self.evaluate(node.elt)
-                return
-            for item in self.unrolled(self.evaluate(clauses[0].iter)):
-                self.assign(clauses[0].target, item)
-                if all(self.evaluate(test) for test in clauses[0].ifs):
-                    yield from expand(clauses[1:])
-
-        before = dict(self.variables)
-        items = tuple(expand(node.generators))
-        self.variables.clear()
-        self.variables.update(before)
-        return items
-
-    _on_ListComp = _on_GeneratorExp
-
     def _on_Attribute(self, node: ast.Attribute) -> Any:
-        owner = self.evaluate(node.value)
-        member = inspect.getattr_static(type(owner), node.attr, None)
-        return self.call(member.fget, owner) if isinstance(member, property) else getattr(owner, node.attr)
+        return self.attribute(self.evaluate(node.value), node.attr)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        member = inspect.getattr_static(type(owner), name, None)
+        if isinstance(member, property) and callables.is_inlined(self.language, member.fget):
+            recorder().member(type(owner), name)
+            return self.call(member.fget, owner)
+        recorder().attribute(owner, name)
+        return getattr(owner, name)
 
     def _on_Subscript(self, node: ast.Subscript) -> Any:
         return self.call(operator.getitem, self.evaluate(node.value), self.evaluate(node.slice))
@@ -285,8 +282,9 @@ class Expressions:
             return self.call(operator.not_, self._compare(opposite, left, right))
         if isinstance(comparison, ast.In):
             if not values.is_dynamic((left, right)):
+                recorder().whole(left, right)
                 return left in right
-            return self.call(any, [self._compare(ast.Eq(), left, item) for item in right])
+            return self.call(any, [self._compare(ast.Eq(), left, item) for item in self.unrolled(right)])
         if isinstance(comparison, ast.Eq) and isinstance(left, tuple) and isinstance(right, tuple):
             same = (self._compare(comparison, *pair) for pair in zip(left, right, strict=True))
             return len(left) == len(right) and self.call(all, list(same))
@@ -317,8 +315,9 @@ class Expressions:
         arguments = self._spread(node.args)
         named: dict[str, Any] = {}
         for entry in node.keywords:
-            item = self.evaluate(entry.value)
-            named |= item if entry.arg is None else {entry.arg: item}
+            named |= (
+                self._mapping(entry.value) if entry.arg is None else {entry.arg: self.evaluate(entry.value)}
+            )
         return self.call(function, *arguments, **named)
 
     def _call_keyword(self, keyword: str, node: ast.Call) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-import contextlib
+import copy
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -23,6 +23,7 @@ from tegula.compiler.errors import (
 )
 from tegula.compiler.frontend import callables, control, source, values
 from tegula.compiler.frontend.control import LEAVING_LOOP, RESULT, RETURNED, SKIPPING
+from tegula.compiler.frontend.dependencies import MISSING, recorder
 from tegula.compiler.frontend.expressions import OPERATORS, Expressions
 from tegula.compiler.frontend.values import Language
 
@@ -35,18 +36,22 @@ _CONTEXT_MANAGER_CODE = control.own_exits.__code__
 def call(language: Language, function: Any, /, *arguments: Any, **named: Any) -> Any:
     """Calls `function` as tile code."""
     if isinstance(function, functools.partial):
+        recorder().items(function.keywords)
         return call(language, function.func, *function.args, *arguments, **function.keywords | named)
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
         return call(language, function.__func__, function.__self__, *arguments, **named)
     for method, operands in callables.overloads(language, function, arguments):
         if (result := call(language, method, *operands, **named)) is not NotImplemented:
             return result
-    function = callables.tile_version(language, function)
+    called, function = function, callables.tile_version(language, function)
     if getattr(function, "__code__", None) is _CONTEXT_MANAGER_CODE:
         generator = inspect.unwrap(function)
         return GeneratorContext(language, generator, _bind(generator, arguments, named))
     if not callables.is_inlined(language, function):
-        return function(*arguments, **named)
+        recorder().call(called, arguments, named)
+        result = function(*arguments, **named)
+        # What `functools.cache` gives is kept outside the trace.
+        return recorder().adopt(result) if hasattr(function, "cache_info") else result
     return inline(language, function, _bind(function, arguments, named))
 
 
@@ -64,12 +69,27 @@ def _bind(function: FunctionType, arguments: Sequence[Any], named: Mapping[str, 
 
 
 def _frame_for(language: Language, function: FunctionType) -> Frame:
-    captured = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is still empty.
-            captured[name] = cell.cell_contents
-    outer = ChainMap(captured, function.__globals__)
-    return Frame(language, function.__name__, function.__code__.co_filename, outer)
+    recorder().inlined(function)
+    outer: Any = _OuterVariables(function)
+    return Frame(language, function.__name__, function.__code__.co_filename, ChainMap(outer))
+
+
+class _OuterVariables(Mapping[str, Any]):
+    """A function's closure variables and globals. Reading one makes the trace depend on it."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def __getitem__(self, name: str) -> Any:
+        if (item := recorder().variable(self._function, name)) is MISSING:
+            raise KeyError(name)
+        return item
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({*self._function.__code__.co_freevars, *self._function.__globals__})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class GeneratorContext:
@@ -191,8 +211,35 @@ class Frame(Expressions):
 
         control.branch(self.language, self.variables, skipping, skip, go_on)
 
+    def _on_GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> tuple[Any, ...]:
+        """A comprehension has variables of its own, which its lambdas keep. Only `:=` assigns to ours."""
+        inner = copy.copy(self)
+        inner.outer = self.outer.new_child(self.variables)
+        shared = [part.target.id for part in ast.walk(node) if isinstance(part, ast.NamedExpr)]
+        inner.variables = {name: self.variables[name] for name in shared if name in self.variables}
+        inner._set_exits(False)
+
+        def expand(clauses: list[ast.comprehension]) -> Iterator[Any]:
+            if not clauses:
+                yield inner.evaluate(node.elt)
+                return
+            for item in self.unrolled(inner.evaluate(clauses[0].iter)):
+                inner.assign(clauses[0].target, item)
+                if all(inner._filter(test) for test in clauses[0].ifs):
+                    yield from expand(clauses[1:])
+
+        items = tuple(expand(node.generators))
+        self.variables.update({name: inner.variables.pop(name) for name in shared if name in inner.variables})
+        return items
+
+    _on_ListComp = _on_GeneratorExp
+
     def _on_Lambda(self, node: ast.Lambda) -> Closure:
         return Closure(self, node)
+
+    def _filter(self, node: ast.expr) -> bool:
+        recorder().call(bool, (condition := self.evaluate(node),), {})
+        return bool(condition)
 
     def _on_FunctionDef(self, node: ast.FunctionDef) -> None:
         if node.decorator_list:
@@ -224,12 +271,12 @@ class Frame(Expressions):
             managers.append(manager := self.evaluate(item.context_expr))
             if not hasattr(manager, "__enter__"):
                 raise TileTypeError(f"`with` needs a context manager, got {values.describe(manager)}")
-            entered = self.call(manager.__enter__)
+            entered = self.call(self.attribute(manager, "__enter__"))
             if item.optional_vars:
                 self.assign(item.optional_vars, entered)
         self.execute(node.body)
         for manager in reversed(managers):
-            self.call(manager.__exit__, None, None, None)
+            self.call(self.attribute(manager, "__exit__"), None, None, None)
 
     def _on_Assert(self, node: ast.Assert) -> None:
         message = str(self.python(node.msg)) if node.msg else "assertion failed"

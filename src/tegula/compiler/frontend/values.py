@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from tegula.compiler import dtypes
 from tegula.compiler.builder import current
 from tegula.compiler.errors import TileError, TileTypeError
+from tegula.compiler.frontend.dependencies import recorder
 from tegula.compiler.ir import Type, Value
 
 STATIC = {"merged": "must agree"}
@@ -24,10 +26,12 @@ LABEL = {"merged": "either"}
 class Symbol:
     """A run-time value. The language subclasses it to add operators."""
 
-    __slots__ = ("value",)
+    __slots__ = ("in_float64", "value")
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, in_float64: Callable[[], Value] | None = None) -> None:
         self.value = value
+        self.in_float64 = in_float64 and functools.cache(in_float64)
+        """Set on a float32 scalar that stands for a Python float. It computes that with all its digits."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Language:
 
     package: str
     """Functions defined under this package emit IR themselves; all others are inlined."""
-    wrap: Callable[[Value], Symbol]
+    wrap: type[Symbol]
     replacements: Mapping[Any, Callable[..., Any]]
     """Tile versions of Python's own functions."""
     keywords: Mapping[Any, str]
@@ -94,6 +98,10 @@ def is_number(item: Any) -> bool:
     )
 
 
+def is_python_float(item: Any) -> bool:
+    return type(item) is float or (isinstance(item, Symbol) and item.in_float64 is not None)
+
+
 def is_dynamic(item: Any) -> bool:
     """Whether any part of `item` is known only at run time."""
     if isinstance(item, Symbol):
@@ -131,6 +139,8 @@ def common_type(left: Any, right: Any) -> Type:
 
 
 def as_value(leaf: Any, type: Type) -> Value:
+    if isinstance(leaf, Symbol) and leaf.in_float64 and type.dtype is dtypes.float64:
+        return leaf.in_float64()
     if isinstance(leaf, Symbol | Value):
         return leaf.value if isinstance(leaf, Symbol) else leaf
     return current().constant(leaf.item() if isinstance(leaf, np.generic) else leaf, type.dtype, type.shape)
@@ -139,6 +149,7 @@ def as_value(leaf: Any, type: Type) -> Value:
 def truth(item: Any) -> bool | Value:
     """A condition: decided now if it can be, else a boolean scalar."""
     if not isinstance(item, Symbol):
+        recorder().call(bool, (item,), {})
         return bool(item)
     builder, value = current(), item.value
     if value.size != 1:
@@ -180,9 +191,12 @@ def _layout(item: Any) -> Any:
 
 
 def _children(item: Any) -> list[Any] | None:
+    if not (isinstance(item, tuple | list | dict) or is_record(item)):
+        return None
+    recorder().items(item)
     if isinstance(item, tuple | list | dict):
         return list(item.values() if isinstance(item, dict) else item)
-    return [getattr(item, name) for name in _fields(item)] if is_record(item) else None
+    return [getattr(item, name) for name in _fields(item)]
 
 
 def _rebuild(model: Any, children: list[Any]) -> Any:

@@ -106,7 +106,9 @@ def weigh(
     scores: ct.Tile, peak: ct.Tile, total: ct.Tile, axis: int
 ) -> tuple[ct.Tile, ct.Tile, ct.Tile, ct.Tile]:
     """Gives the keys' weights, the factor for all earlier sums, the new peak and the new total."""
-    higher = max(peak, ct.max(scores, axis, keepdims=True))
+    # `ct.max` would spend a second comparison on telling a row of NaNs from one of -inf.
+    highest = ct.reduce(scores, axis, lambda a, b: ct.where(b > a, b, a), -math.inf, keepdims=True)
+    higher = max(peak, highest)
     weights, decay = exponentials(scores, higher), exponentials(peak, higher)
     return weights, decay, higher, total * decay + ct.sum(weights, axis, keepdims=True)
 

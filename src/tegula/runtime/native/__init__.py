@@ -12,7 +12,17 @@ from tegula.backends.cpu import jit
 from tegula.backends.cpu.target import host
 from tegula.runtime import compilation, disk
 from tegula.runtime.arrays import Partitioned
-from tegula.runtime.native import arguments, description, entry, pool, replay, state, tensors, translate
+from tegula.runtime.native import (
+    arguments,
+    description,
+    entry,
+    pool,
+    replay,
+    staleness,
+    state,
+    tensors,
+    translate,
+)
 
 _METH_FASTCALL = 0x80
 _EXPORTS = (
@@ -22,6 +32,7 @@ _EXPORTS = (
     "evaluate",
     "describe",
     "prepare",
+    "count_recordings",
     "poll",
     "print_tiles",
     "shared_state",
@@ -42,12 +53,12 @@ class _MethodDefinition(ctypes.Structure):
 class Runtime:
     def __init__(self) -> None:
         key = compilation.disk_key(sys.version + _SOURCE_DIGEST, host())
-        library = compilation.obtain(key, _build, _EXPORTS, _imports()).library
-        library.keep_forever()
+        self._library = library = compilation.obtain(key, _build, _EXPORTS, _imports()).library
         ctypes.PYFUNCTYPE(None)(library.address("prepare"))()
+        self.count_recordings = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library.address("count_recordings"))
         self.poll, self.print_tiles = library.address("poll"), library.address("print_tiles")
         self.state = (ctypes.c_int64 * state.WORDS).from_address(library.address("shared_state"))
-        types = (np.ndarray, Partitioned, tuple, int, float, bool)
+        types = (np.ndarray, Partitioned, tuple, int, float, bool, Exception)
         objects = (*types, True, False, None, sys.modules, _TORCH_NAME)
         self.state[: len(objects)] = [id(each) for each in objects]
         self.launch = _builtin(b"launch", library.address("launch"))
@@ -58,7 +69,7 @@ class Runtime:
 
 
 def _build() -> disk.Entry:
-    text = translate.translate([pool, arguments, tensors, description, replay, entry], state.WORDS)
+    text = translate.translate([pool, staleness, arguments, tensors, description, replay, entry], state.WORDS)
     return disk.Entry({"call": "the launcher", "cpu": host().cpu}, jit.object_code(text, host()))
 
 

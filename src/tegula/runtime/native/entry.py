@@ -1,6 +1,6 @@
 """The functions that Python calls, as `METH_FASTCALL` builtins. Compiled by `translate`."""
 
-from tegula.runtime.native import arguments, description, pool, replay, state, tensors
+from tegula.runtime.native import arguments, description, pool, replay, staleness, state, tensors
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 
@@ -28,6 +28,10 @@ def prepare() -> None:
     c.PyThread_tss_create(shared[state.PRINTING_SLOT])
 
 
+def count_recordings(change: Word) -> None:
+    machine.atomic_add(machine.address(shared[state.CAPTURES]), change)
+
+
 def needs_refresh() -> Word:
     """Whether `threads.refresh` has something to tell: the first settings, or that torch has arrived."""
     if not shared[state.HAS_SETTINGS]:
@@ -53,6 +57,24 @@ def entry_of(probe: Word) -> Word:
     return c.PyBytes_AsString(c.PyTuple_GetItem(probe, 0))
 
 
+def find_probe(probes: Word, key: Word) -> Word:
+    """Gives 0 if it is missing or stale. The new reference keeps its code loaded through an eviction."""
+    probe = key and c.PyObject_GetItem(probes, key)
+    if key and not probe:
+        c.PyErr_Clear()
+    if probe and staleness.has_changed(entry_of(probe)[pool.DEPENDENCIES]):
+        c.Py_DecRef(probe)
+        return 0
+    return probe
+
+
+def missed(key: Word) -> Word:
+    if c.PyErr_Occurred():
+        c.Py_DecRef(key)
+        return 0
+    return key
+
+
 def launch(module: Word, values: Word, count: Word) -> Word:
     """Takes `(probes, modes, grid, arguments)`. Unless it ran, it gives the key that it missed, or False."""
     reading = machine.stack(arguments.READING_WORDS)
@@ -62,21 +84,23 @@ def launch(module: Word, values: Word, count: Word) -> Word:
     if must_ask_python() or not arguments.read_launch(reading, values[1], values[2], values[3]):
         return owned(shared[state.FALSE])
     key = key_of(reading)
-    probe = key and c.PyDict_GetItemWithError(values[0], key)
+    probe = find_probe(values[0], key)
     if not probe:
-        return key
+        return missed(key)
     c.Py_DecRef(key)
     plain_length = reading[arguments.KEY_LENGTH]
     if not arguments.vet_memory(reading, entry_of(probe)[pool.WRITTEN]):
+        c.Py_DecRef(probe)
         return owned(shared[state.FALSE])
     if reading[arguments.KEY_LENGTH] != plain_length or not entry_of(probe)[pool.BLOCKS]:
+        c.Py_DecRef(probe)
         key = key_of(reading)
-        probe = key and c.PyDict_GetItemWithError(values[0], key)
+        probe = find_probe(values[0], key)
         if not probe or not entry_of(probe)[pool.BLOCKS]:
-            return key
+            c.Py_DecRef(probe)
+            return missed(key)
         c.Py_DecRef(key)
-    # The reference keeps the code loaded if another thread evicts it meanwhile.
-    entry = entry_of(owned(probe))
+    entry = entry_of(probe)
     may_run = tensors.tell_torch(reading, c.PyTuple_GetItem(probe, 1), entry[pool.WRITTEN])
     context = may_run and pool.take_context()
     if not context:

@@ -9,8 +9,9 @@ from tegula.runtime.native import state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 # An entry describes compiled code. PRINTER is a Python function, or 0 if the code never prints.
-ENTRY_WORDS = 7
-BLOCKS, GUARD, ARENA_BYTES, WORK, OPEN_ENDED, WRITTEN, PRINTER = range(ENTRY_WORDS)
+# DEPENDENCIES is a tuple for `staleness`.
+ENTRY_WORDS = 8
+BLOCKS, GUARD, ARENA_BYTES, WORK, OPEN_ENDED, WRITTEN, PRINTER, DEPENDENCIES = range(ENTRY_WORDS)
 
 # A context belongs to one thread. Kernels write the failure at its start.
 FAILURE_WORDS = 4
@@ -21,8 +22,9 @@ WORKSPACE = state.CONTEXT_WORDS - 1
 """The NumPy array in which programs keep their temporaries."""
 
 # A task is one launch. After its fields come the shares' counters, a line each.
-JOB, ENTRY, TOTAL, SHARES, LEAST_CHUNK, MOST_CHUNK, OUTCOME, CULPRIT = range(8)
-COUNTERS = state.LINE
+# The first TEAM_SIZE shares are those of the launching THREAD and of OpenMP's threads; workers have the rest.
+JOB, ENTRY, TOTAL, SHARES, LEAST_CHUNK, MOST_CHUNK, OUTCOME, CULPRIT, THREAD, TEAM_SIZE = range(10)
+COUNTERS = 2 * state.LINE
 TASK_WORDS = COUNTERS + state.MAX_THREADS * state.LINE
 
 # What OpenMP's threads are handed.
@@ -30,7 +32,7 @@ TEAM_WORDS = 3
 TEAM_TASK, TEAM_LEADER, TEAM_INSIDE = range(TEAM_WORDS)
 
 DONE, FAILED, INTERRUPTED = range(3)
-STOPPED, OUT_OF_MEMORY = -1, -2
+STOPPED, OUT_OF_MEMORY, CANCELLED = -1, -2, -3
 
 # The gate holds a launch number, how many threads are wanted, whether it is open, and how many are inside.
 LAUNCH_SHIFT, SHARES_SHIFT, OPEN, INSIDE = 32, 16, 1 << 15, (1 << 15) - 1
@@ -42,13 +44,21 @@ MOST_CHUNK_WORK = 200_000_000
 SPINS_BETWEEN_YIELDS = 255
 
 
+def lock_contexts() -> None:
+    """Python may have no GIL to guard the free list."""
+    spins = 0
+    while machine.atomic_swap(machine.address(shared[state.CONTEXTS_TAKEN]), 1):
+        spins += 1
+        relax(spins)
+
+
 def take_context() -> Word:
-    """The GIL guards the free list."""
+    lock_contexts()
     context = shared[state.FREE_CONTEXTS]
-    if not context:
-        return c.PyMem_RawCalloc(state.CONTEXT_WORDS, 8)
-    shared[state.FREE_CONTEXTS] = context[NEXT_FREE]
-    return context
+    if context:
+        shared[state.FREE_CONTEXTS] = context[NEXT_FREE]
+    machine.release(machine.address(shared[state.CONTEXTS_TAKEN]))
+    return context or c.PyMem_RawCalloc(state.CONTEXT_WORDS, 8)
 
 
 def release_gil(context: Word) -> None:
@@ -66,8 +76,10 @@ def take_gil(context: Word) -> None:
 
 def return_context(context: Word) -> None:
     take_gil(context)
+    lock_contexts()
     context[NEXT_FREE] = shared[state.FREE_CONTEXTS]
     shared[state.FREE_CONTEXTS] = context
+    machine.release(machine.address(shared[state.CONTEXTS_TAKEN]))
 
 
 def interrupt(context: Word) -> None:
@@ -84,7 +96,10 @@ def poll(context: Word) -> Word:
         release_gil(context)
         if raised:
             interrupt(context)
-    return machine.atomic_load(machine.address(context[OWN_TASK][OUTCOME]))
+    task = context[OWN_TASK]
+    if machine.atomic_load(machine.address(shared[state.CANCELLED_THREAD])) == task[THREAD]:
+        machine.atomic_replace(machine.address(task[OUTCOME]), DONE, FAILED)
+    return machine.atomic_load(machine.address(task[OUTCOME]))
 
 
 def print_tiles(site: Word, addresses: Word) -> None:
@@ -177,7 +192,7 @@ def worker(number: Word) -> None:
                 last_launch = gate >> LAUNCH_SHIFT
             elif machine.atomic_replace(gate_address, gate, gate + 1):
                 last_launch = gate >> LAUNCH_SHIFT
-                work(shared[state.TASK], number, context)
+                work(shared[state.TASK], shared[state.TASK][TEAM_SIZE] - 1 + number, context)
                 machine.atomic_add(gate_address, -1)
         elif spins < shared[state.SPINS]:
             spins += 1
@@ -212,19 +227,17 @@ def wait_for_others(count_address: Word, context: Word) -> None:
         poll(context)
 
 
-def run_on_workers(task: Word, context: Word) -> None:
-    gate_address = machine.address(shared[state.GATE])
+def call_workers(task: Word) -> None:
+    wanted = task[SHARES] - task[TEAM_SIZE] + 1
     shared[state.TASK] = task
     launch_number = (shared[state.GATE] >> LAUNCH_SHIFT) + 1
-    machine.atomic_swap(gate_address, launch_number << LAUNCH_SHIFT | task[SHARES] << SHARES_SHIFT | OPEN)
-    start_workers(task[SHARES])
-    for number in range(1, task[SHARES]):
+    gate = launch_number << LAUNCH_SHIFT | wanted << SHARES_SHIFT | OPEN
+    machine.atomic_swap(machine.address(shared[state.GATE]), gate)
+    start_workers(wanted)
+    for number in range(1, wanted):
         sleeping = machine.address(worker_context(number)[SLEEPING])
         if machine.atomic_load(sleeping) and machine.atomic_swap(sleeping, 0):
             c.PyThread_release_lock(worker_context(number)[WAKE_LOCK])
-    work(task, 0, context)
-    machine.atomic_add(gate_address, -OPEN)
-    wait_for_others(gate_address, context)
 
 
 def openmp_thread(team: Word) -> None:
@@ -237,8 +250,30 @@ def openmp_thread(team: Word) -> None:
             wait_for_others(inside, team[TEAM_LEADER])
     elif number < team[TEAM_TASK][SHARES]:
         machine.atomic_add(inside, 1)
-        work(team[TEAM_TASK], number, worker_context(number))
+        # Workers take their contexts from the other end.
+        work(team[TEAM_TASK], number, worker_context(state.MAX_THREADS - number))
         machine.atomic_add(inside, -1)
+
+
+def run_in_parallel(task: Word, team_size: Word, context: Word) -> None:
+    """A team of another size than torch's would make OpenMP end threads and start them again.
+
+    So its spare threads idle, and our own workers make up for those that it lacks.
+    """
+    task[TEAM_SIZE] = team_size
+    if task[SHARES] > team_size:
+        call_workers(task)
+    if team_size > 1:
+        team = machine.stack(TEAM_WORDS)
+        team[TEAM_TASK] = task
+        team[TEAM_LEADER] = context
+        team[TEAM_INSIDE] = 0
+        machine.call(shared[state.OPENMP_PARALLEL], openmp_thread, team, team_size, 0)
+    else:
+        work(task, 0, context)
+    if task[SHARES] > team_size:
+        machine.atomic_add(machine.address(shared[state.GATE]), -OPEN)
+        wait_for_others(machine.address(shared[state.GATE]), context)
 
 
 def count_blocks(job: Word) -> Word:
@@ -258,12 +293,15 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
         return FAILED
     total = count_blocks(job)
     threads = 1
+    torch_threads = 1
     # A kernel that prints stays on this thread, so that its lines come in order.
     if total > 1 and not is_tiny(entry, total) and not entry[PRINTER]:
         threads = shared[state.THREADS]
         torch_thread_count = machine.atomic_load(machine.address(shared[state.TORCH_THREAD_COUNT]))
         if torch_thread_count:
-            threads = min(threads, machine.int32(machine.call(torch_thread_count)))
+            torch_threads = machine.int32(machine.call(torch_thread_count))
+        if torch_thread_count and shared[state.FOLLOWS_TORCH]:
+            threads = min(threads, torch_threads)
     # While another Python thread has the pool, this one runs its launch alone.
     if threads > 1 and not machine.atomic_replace(machine.address(shared[state.POOL_TAKEN]), 0, 1):
         threads = 1
@@ -275,6 +313,8 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
     task[MOST_CHUNK] = MOST_CHUNK_WORK // max(entry[WORK], 1000) + 1
     task[LEAST_CHUNK] = LEAST_CHUNK_WORK // entry[WORK] + 1 if threads > 1 else task[MOST_CHUNK]
     task[OUTCOME] = DONE
+    task[CULPRIT] = 0
+    task[THREAD] = c.PyThread_get_thread_ident()
     for share in range(task[SHARES]):
         task[COUNTERS + share * state.LINE] = total * share // task[SHARES]
     if entry[PRINTER]:
@@ -284,18 +324,11 @@ def execute(entry: Word, job: Word, context: Word) -> Word:
         c.PyThread_tss_set(shared[state.PRINTING_SLOT], outer)
     elif threads == 1:
         work(task, 0, context)
-    elif shared[state.OPENMP_PARALLEL]:
-        team = machine.stack(TEAM_WORDS)
-        team[TEAM_TASK] = task
-        team[TEAM_LEADER] = context
-        team[TEAM_INSIDE] = 0
-        # A team of another size would make OpenMP end threads and start them again.
-        machine.call(shared[state.OPENMP_PARALLEL], openmp_thread, team, threads, 0)
     else:
-        run_on_workers(task, context)
+        run_in_parallel(task, torch_threads if shared[state.OPENMP_PARALLEL] else 1, context)
     if task[OUTCOME] == FAILED:
         for word in range(FAILURE_WORDS):
-            context[word] = task[CULPRIT][word]
+            context[word] = task[CULPRIT][word] if task[CULPRIT] else CANCELLED
     if threads > 1:
         machine.atomic_swap(machine.address(shared[state.POOL_TAKEN]), 0)
     return task[OUTCOME]

@@ -109,6 +109,11 @@ class _Primitives:
         pair = self._code.emit(I64, f"cmpxchg {address.to(POINTER)}, {expected}, {word} seq_cst seq_cst")
         return self._code.emit(I64, f"extractvalue {{i64, i1}} {pair.ref}, 0").eq(expected).to(I64)
 
+    def release(self, address: Val) -> Val:
+        """Frees a lock by storing 0."""
+        self._code.line(f"store atomic i64 0, {address.to(POINTER)} release, align 8")
+        return self._code.const(0)
+
     def pause(self) -> Val:
         if host().is_x86:
             return self._code.call("llvm.x86.sse2.pause", None)
