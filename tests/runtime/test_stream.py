@@ -148,3 +148,53 @@ def test_a_stream_works_after_a_fork_and_drains_at_exit(python):
         stream.submit(print, stream.submit(check, adder(-os.getpid())))
     """
     assert python(script) == "None"
+
+
+def test_an_error_that_nobody_collects_is_logged_once(caplog):
+    gc.collect()
+    caplog.clear()
+    stream = tegula.Stream()
+    stream.submit(int, "seen").exception()
+    stream.submit(divmod, 1, 0)
+    stream.submit(int, "behind the first")
+    with pytest.raises(ZeroDivisionError):
+        stream.synchronize()
+    tegula.Stream().submit({}.pop, "dropped")
+    wait_until(lambda: (gc.collect(), caplog.records[1:])[1])
+    assert [record.exc_info[0] for record in caplog.records] == [ValueError, KeyError]
+
+
+def test_an_error_that_nobody_collects_is_shown_at_exit(python):
+    python("""
+        stream = tegula.Stream()
+        kept = ct.launch(stream, (1,), pick, (np.zeros(4096), np.ones(4096), np.ones(1, np.int32)))
+    """)
+    assert python.errors.count("nobody collected") == python.errors.count("BoundsError") == 1
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "time.sleep(120)",
+        "with contextlib.suppress(KeyboardInterrupt): first.synchronize()",
+        "with contextlib.suppress(KeyboardInterrupt), second: time.sleep(120)",
+        "pass",
+    ],
+)
+def test_ctrl_c_stops_endless_work_at_exit(ending, python):
+    process = python.start(f"""
+        import atexit, contextlib
+        tegula.set_num_threads(2)
+        first, second, arrived = tegula.Stream(), tegula.Stream(), np.zeros(1, np.int32)
+        endless = ct.launch(first, (2,), meet, (arrived, 9, 0))
+        first.submit(print, "queued")
+        second.submit(print, endless)
+        atexit.register(lambda: print(type(endless.exception(0)).__name__))
+        wait_until(lambda: arrived[0] == 2)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        {ending}
+    """)
+    printed, errors = process.communicate(timeout=60)
+    assert printed == "KeyboardInterrupt\n"
+    assert "nobody collected" not in errors
