@@ -7,7 +7,7 @@ from tegula.backends.device import Adapter
 from tegula.compiler import ir
 
 
-class Program:
+class CompiledKernel:
     source = "interpreted"
 
     def __init__(self, kernel):
@@ -48,7 +48,7 @@ class Device:
 
     def compile(self, kernel):
         self.kernels.append(kernel)
-        return Program(kernel)
+        return CompiledKernel(kernel)
 
     def run(self, launches):
         self.batches.append(len(launches))

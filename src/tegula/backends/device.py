@@ -39,7 +39,7 @@ class Operand(NamedTuple):
     stop: int
 
 
-class Program(Protocol):
+class CompiledKernel(Protocol):
     """A kernel's `entry` and `body`, compiled. The runtime runs its `guard` on the host."""
 
     source: str
@@ -64,7 +64,7 @@ class Device(Protocol):
     def read(self, storage: Any, start: int, stop: int) -> Array:
         """Waits for queued work, and gives a new uint8 array."""
 
-    def compile(self, kernel: ir.Kernel) -> Program: ...
+    def compile(self, kernel: ir.Kernel) -> CompiledKernel: ...
 
     def run(self, launches: Sequence[Any]) -> None:
         """Queues the launches in order, as one batch.

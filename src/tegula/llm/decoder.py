@@ -65,7 +65,7 @@ class Decoder:
         self._token, self._start, self._end = (np.zeros(1, np.int32, like=model) for _ in range(3))
         self._frequencies = np.empty(config.head_size // 2, np.float32, like=model)
         self._gain = np.empty(1, np.float32, like=model)
-        self._step: tuple[graph.Graph, Array] | None = None
+        self._step: tuple[graph.CapturedGraph, Array] | None = None
 
     def feed(self, ids: Sequence[int] | Array, *, every_token: bool = False) -> Array:
         """Gives the logits after the last token, or after each."""

@@ -18,7 +18,7 @@ from tegula.runtime import sizes, symbolic
 from tegula.runtime.arrays import address_of, dlpack_code
 from tegula.runtime.native import arguments, pool, replay
 from tegula.runtime.placeholders import Buffer, Placeholder
-from tegula.runtime.recording import Launch
+from tegula.runtime.recording import RecordedLaunch
 from tegula.runtime.sizes import Size
 from tegula.runtime.symbolic import Guards
 
@@ -116,7 +116,7 @@ class Assembler:
         self.parameters += (replay.TUPLE, len(value), id(type(value)))
         self.kept.append(type(value))
 
-    def plan_arena(self, launches: Sequence[Launch]) -> None:
+    def plan_arena(self, launches: Sequence[RecordedLaunch]) -> None:
         """Largest first, each temporary takes the lowest gap among those that are live with it.
 
         Only their order is kept, so the offsets follow the sizes.
@@ -162,7 +162,7 @@ class Assembler:
             return self.register(within)
         return self._emit(replay.ADD, self.offsets[array.buffer], self.register(within))
 
-    def _job(self, launch: Launch) -> list[int]:
+    def _job(self, launch: RecordedLaunch) -> list[int]:
         sources = []
         for value in (*launch.grid, *launch.binding.values):
             if type(value) is Placeholder:
@@ -176,7 +176,9 @@ class Assembler:
         entry = struct.unpack(f"{pool.ENTRY_WORDS}q", launch.specialization.entry(0))
         return [*entry, len(sources) // 2, *sources]
 
-    def finish(self, launches: Sequence[Launch], written: Sequence[Buffer], fixed: Iterable[Array]) -> Array:
+    def finish(
+        self, launches: Sequence[RecordedLaunch], written: Sequence[Buffer], fixed: Iterable[Array]
+    ) -> Array:
         """`launches` are those to run natively. The arguments `written` may overlap no other, nor `fixed`."""
         jobs = [self._job(launch) for launch in launches]
         for opcode, extent, register, value in self._checks:

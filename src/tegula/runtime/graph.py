@@ -11,10 +11,10 @@ from typing import Any
 from tegula.errors import CaptureError
 from tegula.runtime import recording, torch_capture
 from tegula.runtime.program import Program
-from tegula.runtime.recording import Launch, Recording
+from tegula.runtime.recording import RecordedLaunch, Recording
 
 
-class Graph:
+class CapturedGraph:
     """What a capture recorded. It keeps its code, arrays and temporaries alive."""
 
     def __init__(self) -> None:
@@ -57,15 +57,15 @@ class Graph:
 
 
 def _device_of(step: recording.Step) -> str | None:
-    return step.binding.device if isinstance(step, Launch) else None
+    return step.binding.device if isinstance(step, RecordedLaunch) else None
 
 
 @contextlib.contextmanager
-def capture() -> Iterator[Graph]:
+def capture() -> Iterator[CapturedGraph]:
     """Records this thread's launches, ops and torch operators while they run, and gives their graph."""
     if recording.is_capturing():
         raise CaptureError("a capture is already under way in this thread")
-    graph, has_torch = Graph(), sys.modules.get("torch") is not None
+    graph, has_torch = CapturedGraph(), sys.modules.get("torch") is not None
     with recording.into(graph._recording), torch_capture.mode() if has_torch else contextlib.nullcontext():
         yield graph
     if graph._recording.tensors and not has_torch:

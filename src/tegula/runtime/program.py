@@ -20,7 +20,7 @@ from tegula.runtime.assembly import Assembler
 from tegula.runtime.device_arrays import DeviceArray, Storage, from_tensor
 from tegula.runtime.native import replay
 from tegula.runtime.placeholders import Buffer, Placeholder, unbacked
-from tegula.runtime.recording import Launch
+from tegula.runtime.recording import RecordedLaunch
 
 Values = tuple[Any, ...]
 
@@ -35,7 +35,7 @@ class Program:
 
     def __init__(
         self,
-        launches: Sequence[Launch],
+        launches: Sequence[RecordedLaunch],
         assembler: Assembler | None = None,
         conditions: Collection[Callable[[], object]] = (),
         results: Sequence[Any] = (),
@@ -171,7 +171,7 @@ def _shadowed(value: Any, found: list[Any]) -> Any:
 class _OnDevice:
     """Native code checks the guard and computes the sizes. The launches go to the device as one batch."""
 
-    def __init__(self, device: str, launches: Sequence[Launch], code: Assembler) -> None:
+    def __init__(self, device: str, launches: Sequence[RecordedLaunch], code: Assembler) -> None:
         self._queue, self._launches, self._arena_size = devices.queue_of(device), launches, code.arena_size
         self._reports = any(launch.specialization.reports for launch in launches)
         self._latest: tuple[Any, list[Any], list[Any]] | None = None

@@ -15,7 +15,7 @@ from tegula.runtime.signature import Binding
 from tegula.runtime.specialization import Specialization
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     specialization: Specialization
     grid: Sequence[int]
     binding: Binding
@@ -24,7 +24,7 @@ class Launch(NamedTuple):
     """Makes what to raise in place of a failed check's own error."""
 
 
-Step = Launch | Callable[[], None]
+Step = RecordedLaunch | Callable[[], None]
 
 
 @dataclass
@@ -95,4 +95,4 @@ def perform(
             run()
     elif launch is None:
         raise CaptureError("a program holds only launches that need no Python")
-    recording.steps.append(run if launch is None else Launch(*launch, **recording.notes))
+    recording.steps.append(run if launch is None else RecordedLaunch(*launch, **recording.notes))

@@ -19,7 +19,7 @@ from tegula import debug
 from tegula.backends import interpreter
 from tegula.backends.cpu import jit, lower
 from tegula.backends.cpu.target import Target, host
-from tegula.backends.device import Program
+from tegula.backends.device import CompiledKernel
 from tegula.compiler import effects
 from tegula.compiler.frontend.dependencies import Dependency, have_changed
 from tegula.compiler.ir import LOOPS, Kernel, Op
@@ -72,7 +72,7 @@ class Specialization:
         self.kernel_ir = kernel
         self._call = call
         self._code: _Code | None = None
-        self._programs: dict[devices.Queue, Program] = {}
+        self._programs: dict[devices.Queue, CompiledKernel] = {}
         self._passed_guards: set[tuple[Any, ...]] = set()
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
@@ -159,13 +159,13 @@ class Specialization:
         """The WGSL or Triton code for "wgpu" or "triton"."""
         return self.program(devices.queue_of(devices.canonical(device))).source
 
-    def program(self, queue: devices.Queue) -> Program:
+    def program(self, queue: devices.Queue) -> CompiledKernel:
         if queue not in self._programs:
             with compilation.lock:
                 self._programs[queue] = self._programs.get(queue) or self._compile_for(queue)
         return self._programs[queue]
 
-    def _compile_for(self, queue: devices.Queue) -> Program:
+    def _compile_for(self, queue: devices.Queue) -> CompiledKernel:
         compilation.refuse_if_forbidden(f"{self._call} is not compiled for {queue.name}")
         start = time.perf_counter()
         with queue.lock:

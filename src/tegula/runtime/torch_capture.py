@@ -14,7 +14,7 @@ from tegula.errors import CaptureError
 from tegula.runtime import devices, recording, torch_internals
 from tegula.runtime.arrays import address_of, is_torch, note_viewed
 from tegula.runtime.device_arrays import DeviceArray
-from tegula.runtime.recording import Launch, Recording
+from tegula.runtime.recording import RecordedLaunch, Recording
 
 _ALLOCATIONS = ("aten.empty", "aten.new_empty", "aten.set_.")
 _address, _nbytes = operator.methodcaller("data_ptr"), operator.methodcaller("nbytes")
@@ -47,7 +47,7 @@ class Watched:
 def watch(recorded: Recording) -> Watched | None:
     """Raises if a tensor has moved since a launch was recorded on it."""
     seen, written = list(recorded.tensors), []
-    for launch in (step for step in recorded.steps if isinstance(step, Launch)):
+    for launch in (step for step in recorded.steps if isinstance(step, RecordedLaunch)):
         for bound in launch.binding.arrays:
             owner = value = launch.binding.values[bound.slot] if not bound.is_listed else bound.array
             # An array may have been viewed before the recording began.

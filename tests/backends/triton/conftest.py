@@ -42,7 +42,7 @@ def compile_for(need, monkeypatch):
     from tegula.backends.triton import compiled, device
 
     def choose(architecture):
-        target = compiled.Target(
+        target = compiled.GpuTarget(
             architecture, SHARED_BYTES[architecture], 64 if "gfx" in architecture else 32
         )
         kernels = []

@@ -29,7 +29,7 @@ def backend(request, wgpu, monkeypatch):
 
 @pytest.fixture
 def limited(wgpu, monkeypatch):
-    """`limited(**changes)` sends launches to the same adapter, with a changed `Target`."""
+    """`limited(**changes)` sends launches to the same adapter, with a changed `ShaderTarget`."""
 
     def make(**changes):
         device = WgpuDevice(wgpu.native, wgpu.adapter, dataclasses.replace(wgpu.target, **changes))

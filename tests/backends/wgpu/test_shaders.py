@@ -13,11 +13,11 @@ import tegula.tile as ct
 from tegula.backends.device import DeviceError
 from tegula.backends.wgpu.arrays import Arrangement
 from tegula.backends.wgpu.barriers import Access, Barriers
-from tegula.backends.wgpu.code import Code, Target
+from tegula.backends.wgpu.code import ShaderTarget, ShaderWriter
 from tegula.backends.wgpu.lower import lower
 from tegula.compiler.errors import TileInternalError
 
-EVERYTHING = Target(subgroups=True, float16=True, float64=True, packed_dots=True, workgroup_bytes=32768)
+EVERYTHING = ShaderTarget(subgroups=True, float16=True, float64=True, packed_dots=True, workgroup_bytes=32768)
 
 
 def shader_of(specialization, target=EVERYTHING):
@@ -72,7 +72,7 @@ def rotation(size):
 
 @pytest.mark.parametrize("size", [30, 64, 65, 100])
 def test_tiles_that_overflow_workgroup_memory_go_to_scratch(size):
-    shader = shader_of(rotation(size), Target(workgroup_bytes=16384))
+    shader = shader_of(rotation(size), ShaderTarget(workgroup_bytes=16384))
     assert 4 * int(re.search(r"var<workgroup> pool: array<u32, (\d+)>", shader.source)[1]) <= 16384
     assert shader.source.count("var<workgroup>") == 1
     assert (shader.scratch_bytes > 0) == (size > 64)
@@ -93,7 +93,7 @@ def test_more_blocks_than_the_scratch_buffer_holds_take_turns(limited, rng):
 
 
 def test_a_barrier_that_only_some_threads_would_reach_is_refused():
-    barriers = Barriers(code := Code(Target()))
+    barriers = Barriers(code := ShaderWriter(ShaderTarget()))
 
     def write():
         with barriers.phase():

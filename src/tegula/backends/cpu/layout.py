@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tegula.backends.cpu.index import ZERO, Index, Indices, UnevenLanes, along, lane_count, source_indices
 from tegula.backends.cpu.memory import dense_strides
-from tegula.backends.cpu.plan import READS_MEMORY, Plan
+from tegula.backends.cpu.plan import READS_MEMORY, StoragePlan
 from tegula.compiler import dtypes, ir, semantics
 from tegula.compiler.ir import Value
 
@@ -18,7 +18,7 @@ def origin(value: Value) -> Indices:
     return (ZERO,) * len(value.shape)
 
 
-def sources(plan: Plan, value: Value, indices: Indices) -> Iterator[tuple[Value, Indices]]:
+def sources(plan: StoragePlan, value: Value, indices: Indices) -> Iterator[tuple[Value, Indices]]:
     """The stored tiles, loads and gathers behind the elements of `value` at constant `indices`."""
     pending, seen = [(value, indices)], set()
     while pending:
@@ -35,7 +35,7 @@ def sources(plan: Plan, value: Value, indices: Indices) -> Iterator[tuple[Value,
             ]
 
 
-def is_plain(plan: Plan, value: Value) -> bool:
+def is_plain(plan: StoragePlan, value: Value) -> bool:
     """Whether reading `value` is just reading memory."""
     while plan.is_fused(value) and value.kind in ir.SHAPE_OPS:
         value = value.operands[0]
@@ -57,7 +57,7 @@ def memory_steps(source: Value, indices: Indices, is_stored: bool) -> Steps | No
     return tuple(lane - total.lanes[0] for lane in total.offsets(lane_count(indices)))
 
 
-def cheapest_axis(plan: Plan, value: Value, preferred: int, lanes: int, *, fresh: bool = False) -> int:
+def cheapest_axis(plan: StoragePlan, value: Value, preferred: int, lanes: int, *, fresh: bool = False) -> int:
     """The axis along which the fewest sources are scattered. `fresh` looks at how a stored tile is made."""
 
     def scattered(axis: int) -> int:

@@ -19,7 +19,7 @@ from tegula.backends.cpu.emit import F64, FLAG, I32, I64, POINTER, U64, Function
 from tegula.backends.cpu.index import ZERO, Index, Indices, lane_count
 from tegula.backends.cpu.loops import Scope, Span
 from tegula.backends.cpu.memory import Window, from_memory, register_type, to_memory
-from tegula.backends.cpu.plan import FUSABLE, Plan
+from tegula.backends.cpu.plan import FUSABLE, StoragePlan
 from tegula.backends.cpu.target import Target
 from tegula.backends.cpu.tiles import Tiles
 from tegula.compiler import dtypes, ir
@@ -40,7 +40,7 @@ class Lowered:
 
 
 def lower(kernel: ir.Kernel, target: Target) -> Lowered:
-    module, plan, demand = Module(target.vector_bits), Plan(kernel), Demand(kernel)
+    module, plan, demand = Module(target.vector_bits), StoragePlan(kernel), Demand(kernel)
 
     guard = Function(module, "guard", I64, [POINTER, POINTER])
     job, failure = guard.params

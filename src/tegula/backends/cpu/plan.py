@@ -37,7 +37,7 @@ def _tiles(values: tuple[Value, ...] | list[Value]) -> list[Value]:
     return [value for value in values if value.shape]
 
 
-class Plan:
+class StoragePlan:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel = kernel
         self._ops = list(kernel.walk())

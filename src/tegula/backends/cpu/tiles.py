@@ -13,7 +13,7 @@ from tegula.backends.cpu.emit import I32, U8, Function, Result, Ty, Val, concate
 from tegula.backends.cpu.index import Index, Indices, UnevenLanes, along, box, lane_count, source_indices
 from tegula.backends.cpu.loops import Body, Loops, Span
 from tegula.backends.cpu.memory import Window, from_memory, memory_type, register_type, to_memory
-from tegula.backends.cpu.plan import Plan
+from tegula.backends.cpu.plan import StoragePlan
 from tegula.backends.cpu.target import Target
 from tegula.compiler import ir, semantics
 from tegula.compiler.demand import Demand
@@ -32,7 +32,7 @@ Needs = Sequence[Val | None]
 
 
 class Tiles:
-    def __init__(self, code: Function, target: Target, plan: Plan, demand: Demand, arena: Val) -> None:
+    def __init__(self, code: Function, target: Target, plan: StoragePlan, demand: Demand, arena: Val) -> None:
         self.code, self.target, self.plan, self.demand = code, target, plan, demand
         self.loops = Loops(code)
         self.scalars: dict[Value, Val] = {}

@@ -18,7 +18,7 @@ from tegula.backends.triton.source import Source
 ALIGNMENT = 16
 
 
-class Target(NamedTuple):
+class GpuTarget(NamedTuple):
     architecture: str
     """Such as `sm_90` or `gfx942`."""
     shared_bytes: int
@@ -43,7 +43,7 @@ def aligned(source: Source, arguments: Sequence[Any]) -> tuple[bool, ...]:
     )
 
 
-def build(source: Source, hints: Sequence[bool], target: Target) -> Any:
+def build(source: Source, hints: Sequence[bool], target: GpuTarget) -> Any:
     """Triton's compiled kernel, with as many turns' loads in flight as shared memory has room for."""
     _require_shared(source, source.dot_bytes, target)
     function = source.define(triton=_Compiling, tl=tl, libdevice=libdevice)
@@ -70,7 +70,7 @@ def build(source: Source, hints: Sequence[bool], target: Target) -> Any:
     return kernel
 
 
-def _require_shared(source: Source, nbytes: int, target: Target) -> None:
+def _require_shared(source: Source, nbytes: int, target: GpuTarget) -> None:
     if nbytes > target.shared_bytes:
         raise DeviceError(
             f"{source.name} needs {nbytes} bytes of shared memory, but a block on {target.architecture} "

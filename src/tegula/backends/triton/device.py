@@ -151,7 +151,7 @@ class GpuDevice(TritonDevice):
         driver = triton.runtime.driver.active
         gpu, properties = driver.get_current_target(), torch.cuda.get_device_properties(index)
         shared = driver.utils.get_device_properties(index)["max_shared_mem"]
-        self.target = compiled.Target(
+        self.target = compiled.GpuTarget(
             f"sm_{gpu.arch}" if gpu.backend == "cuda" else gpu.arch, shared, gpu.warp_size
         )
         limits = {"shared_bytes": shared, "processors": properties.multi_processor_count}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tegula.backends.triton.tiles import Code, Tile, constant, held_dtype, type_name
+from tegula.backends.triton.tiles import Tile, TritonWriter, constant, held_dtype, type_name
 from tegula.compiler import dtypes, semantics
 from tegula.compiler.dtypes import DType
 
@@ -40,13 +40,13 @@ _DECODINGS = {
 }
 
 
-def combine(code: Code, text: str, dtype: DType, *operands: Tile) -> Tile:
+def combine(code: TritonWriter, text: str, dtype: DType, *operands: Tile) -> Tile:
     """Names an expression of `operands`, which Triton broadcasts against each other."""
     shape = max((x.shape for x in operands), key=len)
     return Tile(code.let(text), dtype, shape, np.broadcast_shapes(*(x.actual for x in operands)))
 
 
-def apply(code: Code, kind: str, *operands: Tile | int, dtype: DType | None = None) -> Tile:
+def apply(code: TritonWriter, kind: str, *operands: Tile | int, dtype: DType | None = None) -> Tile:
     """A Python integer takes the type of the last tile among the operands."""
     model = next(x for x in reversed(operands) if isinstance(x, Tile))
     tiles = [x if isinstance(x, Tile) else constant(x, model.dtype) for x in operands]
@@ -56,11 +56,11 @@ def apply(code: Code, kind: str, *operands: Tile | int, dtype: DType | None = No
     return combine(code, _expression(kind, tiles, dtype), dtype, *tiles)
 
 
-def cast(code: Code, x: Tile, dtype: DType) -> Tile:
+def cast(code: TritonWriter, x: Tile, dtype: DType) -> Tile:
     return x if x.dtype is dtype else apply(code, "cast", x, dtype=dtype)
 
 
-def bitcast(code: Code, x: Tile, dtype: DType) -> Tile:
+def bitcast(code: TritonWriter, x: Tile, dtype: DType) -> Tile:
     return x if x.dtype is dtype else apply(code, "bitcast", x, dtype=dtype)
 
 

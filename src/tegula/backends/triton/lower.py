@@ -10,8 +10,8 @@ from tegula.backends.triton import memory, products, shapes
 from tegula.backends.triton.elementwise import apply, cast
 from tegula.backends.triton.reports import Faults
 from tegula.backends.triton.tiles import (
-    Code,
     Tile,
+    TritonWriter,
     constant,
     held_axis,
     positions,
@@ -50,7 +50,7 @@ def _plain_function(region: Block) -> str | None:
 
 class Lowering:
     def __init__(
-        self, kernel: ir.Kernel, code: Code, sites: Sequence[Op], parameters: Sequence[Tile]
+        self, kernel: ir.Kernel, code: TritonWriter, sites: Sequence[Op], parameters: Sequence[Tile]
     ) -> None:
         self.kernel, self.code = kernel, code
         self.tiles: dict[Value, Tile] = dict(zip(kernel.entry.params, parameters, strict=True))
@@ -192,7 +192,7 @@ class Lowering:
     def _function(self, region: Block, outer: Sequence[Value]) -> str:
         count = len(region.results)
         code, tiles = self.code, self.tiles
-        self.code, self.tiles = Code(code.vendor), dict(tiles)
+        self.code, self.tiles = TritonWriter(code.vendor), dict(tiles)
         earlier, later = ([f"{side}{place}" for place in range(count + len(outer))] for side in "ab")
         names = [*earlier[:count], *later[:count], *earlier[count:]]
         self.tiles.update(

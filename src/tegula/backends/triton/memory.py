@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from tegula.backends.triton.elementwise import apply, bitcast, cast, combine
 from tegula.backends.triton.tiles import (
-    Code,
     Tile,
+    TritonWriter,
     constant,
     padded,
     positions,
@@ -38,18 +38,18 @@ class Barriers:
             for array in effects.origins(self._kernel, op.operands[0])
         )
 
-    def before(self, code: Code, op: Op) -> None:
+    def before(self, code: TritonWriter, op: Op) -> None:
         own = self.accesses([op])
         if any(a is b and (writes or wrote) for a, writes in own for b, wrote in self.pending):
             self.add(code)
         self.pending |= own
 
-    def add(self, code: Code) -> None:
+    def add(self, code: TritonWriter) -> None:
         code.line("tl.debug_barrier()")
         self.pending = frozenset()
 
 
-def all_of(code: Code, flags: Sequence[Tile]) -> Tile | None:
+def all_of(code: TritonWriter, flags: Sequence[Tile]) -> Tile | None:
     """None stands for true."""
     flags = [flag for flag in flags if flag.number is not True]
     if len(flags) < 2:
@@ -57,7 +57,7 @@ def all_of(code: Code, flags: Sequence[Tile]) -> Tile | None:
     return combine(code, " & ".join(map(str, flags)), dtypes.bool_, *flags)
 
 
-def unpadded(code: Code, shape: Shape) -> list[Tile]:
+def unpadded(code: TritonWriter, shape: Shape) -> list[Tile]:
     return [
         apply(code, "lt", positions(shape, axis), size)
         for axis, size in enumerate(shape)
@@ -65,13 +65,15 @@ def unpadded(code: Code, shape: Shape) -> list[Tile]:
     ]
 
 
-def moved(code: Code, address: Tile, offsets: Tile) -> Tile:
+def moved(code: TritonWriter, address: Tile, offsets: Tile) -> Tile:
     if offsets.number == 0 and offsets.shape == address.shape:
         return address
     return combine(code, f"{address} + {offsets}", address.dtype, address, offsets)
 
 
-def window(code: Code, shape: Shape, memory: Tile, offset: Tile, *geometry: Tile) -> tuple[Tile, list[Tile]]:
+def window(
+    code: TritonWriter, shape: Shape, memory: Tile, offset: Tile, *geometry: Tile
+) -> tuple[Tile, list[Tile]]:
     """The addresses, and the conditions on which they exist."""
     steps, flags = [], unpadded(code, shape)
     for axis, (size, stride, room) in enumerate(zip(shape, geometry, geometry[len(shape) :], strict=False)):
@@ -87,7 +89,9 @@ def window(code: Code, shape: Shape, memory: Tile, offset: Tile, *geometry: Tile
     return Tile(address.text, memory.dtype, shape, address.actual), flags
 
 
-def load(code: Code, address: Tile, mask: Tile | None, padding: Tile, *, is_volatile: bool = False) -> Tile:
+def load(
+    code: TritonWriter, address: Tile, mask: Tile | None, padding: Tile, *, is_volatile: bool = False
+) -> Tile:
     words = [address.full]
     if mask is not None:
         words += [f"mask={mask}", f"other={padding}"]
@@ -95,12 +99,12 @@ def load(code: Code, address: Tile, mask: Tile | None, padding: Tile, *, is_vola
     return code.define(text + " != 0" * (address.dtype is dtypes.bool_), address.dtype, address.shape)
 
 
-def store(code: Code, address: Tile, mask: Tile | None, tile: Tile) -> None:
+def store(code: TritonWriter, address: Tile, mask: Tile | None, tile: Tile) -> None:
     code.line(f"tl.store({address.full}, {tile}{f', mask={mask}' if mask else ''})")
 
 
 def atomic(
-    code: Code, update: str, address: Tile, mask: Tile | None, updates: Sequence[Tile], order: str
+    code: TritonWriter, update: str, address: Tile, mask: Tile | None, updates: Sequence[Tile], order: str
 ) -> Tile:
     dtype, shape = address.dtype, address.shape
     mask = mask or constant(True, dtypes.bool_)
@@ -128,7 +132,7 @@ def _diverted(mask: Tile, places: str, element: str) -> str:
 
 
 def _by_swapping(
-    code: Code, update: str, address: Tile, mask: Tile, updates: Sequence[Tile], order: str
+    code: TritonWriter, update: str, address: Tile, mask: Tile, updates: Sequence[Tile], order: str
 ) -> Tile:
     """Retries a compare-and-swap of the aligned word around each element, until every lane has won."""
     dtype, shape = address.dtype, address.shape

@@ -6,7 +6,7 @@ import math
 
 from tegula.backends.triton import shapes
 from tegula.backends.triton.elementwise import apply, cast, combine
-from tegula.backends.triton.tiles import Code, Tile, constant, padded, type_name
+from tegula.backends.triton.tiles import Tile, TritonWriter, constant, padded, type_name
 from tegula.compiler import dtypes, ir
 from tegula.compiler.dtypes import DType
 from tegula.compiler.ir import Value
@@ -50,7 +50,7 @@ def _is_thin(x: Tile, y: Tile) -> bool:
     return is_few and (padded(depth) < _LEAST_DEPTH or min(padded(rows), padded(columns)) < _LEAST_SIDE)
 
 
-def _by_summing(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+def _by_summing(code: TritonWriter, x: Tile, y: Tile, acc: Tile) -> Tile:
     (*batch, rows, depth), columns = x.shape, y.shape[-1]
     shape = (*batch, rows, depth, columns)
     left = shapes.reshape(code, cast(code, x, acc.dtype), (*batch, rows, depth, 1))
@@ -59,7 +59,7 @@ def _by_summing(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
     return apply(code, "add", acc, shapes.sum_along(code, terms, len(shape) - 2))
 
 
-def _deepened(code: Code, x: Tile, axis: int, least: int) -> str:
+def _deepened(code: TritonWriter, x: Tile, axis: int, least: int) -> str:
     """Zeros go between the elements along K. Both operands get them in the same places."""
     text, held = shapes.without_padding(code, x, axis, 0).full, x.held
     place = len(held) - len(x.shape) + axis
@@ -72,7 +72,7 @@ def _deepened(code: Code, x: Tile, axis: int, least: int) -> str:
     return text
 
 
-def _dot(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+def _dot(code: TritonWriter, x: Tile, y: Tile, acc: Tile) -> Tile:
     rank, least = len(x.shape), _LEAST_BYTE_DEPTH if x.dtype is dtypes.int8 else _LEAST_DEPTH
     words = [_deepened(code, x, rank - 1, least), _deepened(code, y, rank - 2, least), acc.full]
     if x.dtype.is_float and x.dtype.itemsize > 2:
@@ -84,11 +84,11 @@ def _dot(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
     return code.define(f"tl.dot({', '.join(words)})", acc.dtype, acc.shape)
 
 
-def float_product(code: Code, x: Tile, y: Tile, acc: Tile) -> Tile:
+def float_product(code: TritonWriter, x: Tile, y: Tile, acc: Tile) -> Tile:
     return (_by_summing if _is_thin(x, y) else _dot)(code, x, y, acc)
 
 
-def _digits(code: Code, x: Tile, value: Value) -> list[Tile]:
+def _digits(code: TritonWriter, x: Tile, value: Value) -> list[Tile]:
     """Tensor cores multiply only signed bytes, so a larger number is written in base 128."""
     (low, high), digits = value_range(value), []
     while low < -128 or high > 127:
@@ -97,7 +97,7 @@ def _digits(code: Code, x: Tile, value: Value) -> list[Tile]:
     return [*digits, cast(code, x, dtypes.int8)]
 
 
-def integer_product(code: Code, op: ir.Op, x: Tile, y: Tile, acc: Tile) -> Tile:
+def integer_product(code: TritonWriter, op: ir.Op, x: Tile, y: Tile, acc: Tile) -> Tile:
     if _is_thin(x, y):
         return _by_summing(code, x, y, acc)
     zero = constant(0, dtypes.int32, acc.shape)
@@ -111,7 +111,9 @@ def integer_product(code: Code, op: ir.Op, x: Tile, y: Tile, acc: Tile) -> Tile:
     return acc
 
 
-def scaled_product(code: Code, op: ir.Op, x: Tile, y: Tile, acc: Tile, across: Tile, down: Tile) -> Tile:
+def scaled_product(
+    code: TritonWriter, op: ir.Op, x: Tile, y: Tile, acc: Tile, across: Tile, down: Tile
+) -> Tile:
     """The groups along K become a batch of integer products."""
     (rows, depth), (groups, columns), batch = x.shape[-2:], down.shape[-2:], math.prod(x.shape[:-2])
     size, count = depth // groups, batch * groups

@@ -10,7 +10,7 @@ import numpy as np
 from tegula.backends.device import DeviceError
 from tegula.backends.triton import memory
 from tegula.backends.triton.elementwise import apply, bitcast, cast
-from tegula.backends.triton.tiles import Code, Tile, positions
+from tegula.backends.triton.tiles import Tile, TritonWriter, positions
 from tegula.compiler import dtypes
 from tegula.compiler.errors import TileError
 from tegula.compiler.ir import Op
@@ -26,7 +26,7 @@ class Faults:
     later access, and the block reports it and returns once it is outside all loops and branches.
     """
 
-    def __init__(self, code: Code, sites: Sequence[Op]) -> None:
+    def __init__(self, code: TritonWriter, sites: Sequence[Op]) -> None:
         self._code, self.sites = code, sites
         self._details = [f"detail{place}" for place in range(detail_count(sites))]
         self.is_possible = False

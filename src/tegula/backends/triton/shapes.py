@@ -8,7 +8,15 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.triton.elementwise import apply, bitcast, cast, combine
-from tegula.backends.triton.tiles import Code, Tile, constant, held_axis, held_shape, padded, positions
+from tegula.backends.triton.tiles import (
+    Tile,
+    TritonWriter,
+    constant,
+    held_axis,
+    held_shape,
+    padded,
+    positions,
+)
 from tegula.compiler import dtypes
 from tegula.compiler.dtypes import DType
 from tegula.compiler.ir import Shape
@@ -39,7 +47,7 @@ def _runs(shape: Shape) -> list[int]:
     return runs
 
 
-def reshape(code: Code, x: Tile, shape: Shape) -> Tile:
+def reshape(code: TritonWriter, x: Tile, shape: Shape) -> Tile:
     is_aligned = _runs(x.shape) == _runs(shape)
     if not x.actual or (is_aligned and x.held == held_shape(shape)):
         return dataclasses.replace(x, shape=shape)
@@ -67,7 +75,7 @@ def _flat(x: Tile) -> str:
     return x.full if len(x.held) == 1 else f"tl.reshape({x.full}, ({math.prod(x.held)},))"
 
 
-def pick(code: Code, x: Tile, places: Tile) -> Tile:
+def pick(code: TritonWriter, x: Tile, places: Tile) -> Tile:
     """The elements at `places`, which count through the padded tile in row-major order."""
     if not places.held:
         return reshape(code, _part(code, x, 0, dataclasses.replace(places, shape=()), 1), places.shape)
@@ -76,14 +84,14 @@ def pick(code: Code, x: Tile, places: Tile) -> Tile:
     return code.define(text, x.dtype, places.shape)
 
 
-def _take(code: Code, x: Tile, axis: int, start: Tile, size: int) -> Tile:
+def _take(code: TritonWriter, x: Tile, axis: int, start: Tile, size: int) -> Tile:
     """`size` neighbours along `axis`, from `start` on. Those that lie outside `x` hold anything."""
     shape = resized(x.shape, axis, size)
     index = apply(code, "and", apply(code, "add", positions(shape, axis), start), padded(x.shape[axis]) - 1)
     return code.define(_gather(x.full, x.dtype, index.full, held_axis(x.shape, axis)), x.dtype, shape)
 
 
-def _part(code: Code, x: Tile, axis: int, place: Tile, size: int) -> Tile:
+def _part(code: TritonWriter, x: Tile, axis: int, place: Tile, size: int) -> Tile:
     """One of the equal parts into which `axis` is cut."""
     shape = resized(x.shape, axis, size)
     if not x.actual:
@@ -99,7 +107,7 @@ def _part(code: Code, x: Tile, axis: int, place: Tile, size: int) -> Tile:
     return bitcast(code, found, x.dtype)
 
 
-def _placed(code: Code, part: Tile, axis: int, start: Tile, size: int, *, is_aligned: bool) -> Tile:
+def _placed(code: TritonWriter, part: Tile, axis: int, start: Tile, size: int, *, is_aligned: bool) -> Tile:
     """A tile with `size` on `axis`, that has `part` from `start` on and anything elsewhere."""
     length, shape = part.shape[axis], resized(part.shape, axis, size)
     if length == 1 or not part.actual:
@@ -111,7 +119,7 @@ def _placed(code: Code, part: Tile, axis: int, start: Tile, size: int, *, is_ali
     return code.define(f"tl.reshape({rows.full}, {held_shape(shape)})", part.dtype, shape)
 
 
-def permute(code: Code, x: Tile, axes: Sequence[int]) -> Tile:
+def permute(code: TritonWriter, x: Tile, axes: Sequence[int]) -> Tile:
     shape = tuple(x.shape[axis] for axis in axes)
     order = tuple(held_axis(x.shape, axis) for axis in axes if x.shape[axis] > 1)
     if not x.actual or list(order) == sorted(order):
@@ -119,14 +127,14 @@ def permute(code: Code, x: Tile, axes: Sequence[int]) -> Tile:
     return Tile(code.let(f"tl.permute({x}, {order})"), x.dtype, shape, tuple(x.actual[at] for at in order))
 
 
-def extract(code: Code, x: Tile, places: Sequence[Tile], shape: Shape) -> Tile:
+def extract(code: TritonWriter, x: Tile, places: Sequence[Tile], shape: Shape) -> Tile:
     for axis, (place, size) in enumerate(zip(places, shape, strict=True)):
         if size < x.shape[axis]:
             x = _part(code, x, axis, cast(code, place, dtypes.int32), size)
     return x
 
 
-def insert(code: Code, x: Tile, part: Tile, places: Sequence[Tile]) -> Tile:
+def insert(code: TritonWriter, x: Tile, part: Tile, places: Sequence[Tile]) -> Tile:
     inside = []
     for axis, (place, size) in enumerate(zip(places, part.shape, strict=True)):
         if size < x.shape[axis]:
@@ -136,7 +144,7 @@ def insert(code: Code, x: Tile, part: Tile, places: Sequence[Tile]) -> Tile:
     return combine(code, f"tl.where({' & '.join(map(str, inside))}, {part}, {x})", x.dtype, *inside, part, x)
 
 
-def cat(code: Code, parts: Sequence[Tile], axis: int) -> Tile:
+def cat(code: TritonWriter, parts: Sequence[Tile], axis: int) -> Tile:
     if len(parts) == 1:
         return parts[0]
     *starts, size = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
@@ -150,7 +158,7 @@ def cat(code: Code, parts: Sequence[Tile], axis: int) -> Tile:
     return joined
 
 
-def repack(code: Code, x: Tile, dtype: DType) -> Tile:
+def repack(code: TritonWriter, x: Tile, dtype: DType) -> Tile:
     """The same bytes as elements of another size. Both tiles have one axis."""
     source, target = dtypes.unsigned_like(x.dtype), dtypes.unsigned_like(dtype)
     narrow, wide = sorted((source, target), key=lambda each: each.bitwidth)
@@ -168,13 +176,13 @@ def repack(code: Code, x: Tile, dtype: DType) -> Tile:
     return bitcast(code, merged, dtype)
 
 
-def without_padding(code: Code, x: Tile, axis: int, filler: Tile | int) -> Tile:
+def without_padding(code: TritonWriter, x: Tile, axis: int, filler: Tile | int) -> Tile:
     if x.shape[axis] == padded(x.shape[axis]):
         return x
     return apply(code, "select", apply(code, "lt", positions(x.shape, axis), x.shape[axis]), x, filler)
 
 
-def sum_along(code: Code, x: Tile, axis: int) -> Tile:
+def sum_along(code: TritonWriter, x: Tile, axis: int) -> Tile:
     shape = resized(x.shape, axis)
     if x.shape[axis] == 1:
         return dataclasses.replace(x, shape=shape)

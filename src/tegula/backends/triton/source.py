@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tegula.backends.triton import host_checks, library, products, transposed
 from tegula.backends.triton.lower import Lowering
-from tegula.backends.triton.tiles import Code, Tile, held_shape, names_in, stored_dtype
+from tegula.backends.triton.tiles import Tile, TritonWriter, held_shape, names_in, stored_dtype
 from tegula.compiler import dtypes, ir
 from tegula.compiler.dtypes import DType
 
@@ -65,7 +65,7 @@ class Source:
 
 def generate(kernel: ir.Kernel, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
-    code, kernel = Code(vendor), transposed.for_tensor_cores(kernel)
+    code, kernel = TritonWriter(vendor), transposed.for_tensor_cores(kernel)
     on_host = set(host_checks.find(kernel))
     sites = tuple(op for op in kernel.body.walk() if op.kind in ("check", "print") and op not in on_host)
     lists = {op.operands[0] for op in kernel.walk() if op.kind == "memory_at"}
@@ -99,7 +99,7 @@ def generate(kernel: ir.Kernel, vendor: str) -> Source:
     )
 
 
-def _number_blocks(code: Code, kernel: ir.Kernel, *, in_bands: bool) -> None:
+def _number_blocks(code: TritonWriter, kernel: ir.Kernel, *, in_bands: bool) -> None:
     """The grid is launched flat, since Triton's has three axes and two of them end at 65,535."""
     axes = sorted({op.attrs["axis"] for op in kernel.body.walk() if op.kind == "bid"})
     block = "tl.program_id(0)"

@@ -120,7 +120,7 @@ def names_in(text: str) -> set[str]:
     return set(_NAME.findall(text))
 
 
-class Code:
+class TritonWriter:
     """The body of one function. Definitions that nothing uses are left out of its text."""
 
     def __init__(self, vendor: str) -> None:

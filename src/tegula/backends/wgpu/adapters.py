@@ -11,7 +11,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tegula.backends.device import Adapter, DeviceError
-from tegula.backends.wgpu.code import Target
+from tegula.backends.wgpu.code import ShaderTarget
 from tegula.backends.wgpu.device import WgpuDevice
 from tegula.backends.wgpu.program import ALIGNMENT
 
@@ -83,7 +83,7 @@ def _open(candidate: Any, wanted: Collection[str]) -> WgpuDevice:
     except (RuntimeError, wgpu.GPUError) as error:
         raise DeviceError(f"wgpu could not open {info['device']}: {error}") from error
     buffer_bytes = min(limits["max-buffer-size"], _LARGEST_BUFFER) // ALIGNMENT * ALIGNMENT
-    target = Target(
+    target = ShaderTarget(
         **{name: name in features for name in FEATURES},
         threads=min(
             256, limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]

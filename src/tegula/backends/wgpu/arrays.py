@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tegula.backends.wgpu import terms
 from tegula.backends.wgpu.barriers import Access, Barriers
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.compiler import dtypes, effects, ir
 from tegula.compiler.ir import Value
@@ -47,7 +47,7 @@ class _Cell(NamedTuple):
 
 class Arrays:
     def __init__(
-        self, code: Code, barriers: Barriers, kernel: ir.Kernel, arrangements: Sequence[Arrangement]
+        self, code: ShaderWriter, barriers: Barriers, kernel: ir.Kernel, arrangements: Sequence[Arrangement]
     ) -> None:
         self._code, self._barriers, self._kernel = code, barriers, kernel
         params = [param for param in kernel.entry.params if param.type.is_memory]

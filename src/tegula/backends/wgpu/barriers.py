@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.compiler.errors import TileInternalError
 
 
@@ -30,7 +30,7 @@ class Access(NamedTuple):
 
 
 class Barriers:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: ShaderWriter) -> None:
         self._code = code
         self.pending: set[Access] = set()
         """What may have happened since the last barrier."""

@@ -17,7 +17,7 @@ _DEFINITION = re.compile(r"^(?:fn|const|struct) (\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Target:
+class ShaderTarget:
     """What a shader may use. The defaults are those of every WebGPU adapter."""
 
     subgroups: bool = False
@@ -31,10 +31,10 @@ class Target:
     """Whether the driver should see the bounds of short loops. A software driver is slow to compile them."""
 
 
-class Code:
+class ShaderWriter:
     """The body of one function."""
 
-    def __init__(self, target: Target, definitions: dict[str, str] | None = None) -> None:
+    def __init__(self, target: ShaderTarget, definitions: dict[str, str] | None = None) -> None:
         self.target = target
         self.definitions = {} if definitions is None else definitions
         self.lines: list[str] = []

@@ -15,7 +15,7 @@ import wgpu
 
 from tegula.backends.device import Adapter, DeviceError
 from tegula.backends.wgpu import reports
-from tegula.backends.wgpu.code import Target
+from tegula.backends.wgpu.code import ShaderTarget
 from tegula.backends.wgpu.program import Launch, WgpuProgram
 from tegula.compiler import ir
 from tegula.compiler.semantics import Array
@@ -36,7 +36,7 @@ class Storage:
 class WgpuDevice:
     name = "wgpu"
 
-    def __init__(self, native: Any, adapter: Adapter, target: Target) -> None:
+    def __init__(self, native: Any, adapter: Adapter, target: ShaderTarget) -> None:
         self.native, self.adapter, self.target = native, adapter, target
         self._lock, self._process = threading.RLock(), os.getpid()
         self.report = self._buffer(4 * (reports.HEADER_WORDS + reports.SLOT_WORDS))

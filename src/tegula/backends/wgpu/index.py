@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.compiler.ir import Shape
 
 
@@ -45,7 +45,7 @@ class Place:
     def __mul__(self, factor: int) -> Place:
         return Place(tuple(part._replace(factor=part.factor * factor) for part in self.parts))
 
-    def within(self, code: Code, count: int) -> Place:
+    def within(self, code: ShaderWriter, count: int) -> Place:
         """The same place, where a test has shown it to be below `count`."""
         return self if self.most < count else Place.below(count, code.let(str(self)))
 
@@ -55,7 +55,7 @@ class Place:
             return f"{self} < {limit}"
         return f"{self} < {limit}u" if self.most >= limit else ""
 
-    def divided(self, code: Code, divisor: int) -> tuple[Place, Place]:
+    def divided(self, code: ShaderWriter, divisor: int) -> tuple[Place, Place]:
         whole = Place(
             tuple(p._replace(factor=p.factor // divisor) for p in self.parts if not p.factor % divisor)
         )
@@ -73,7 +73,7 @@ def flattened(index: Sequence[Place], shape: Shape) -> Place:
     return sum((place * math.prod(shape[axis + 1 :]) for axis, place in enumerate(index)), Place())
 
 
-def unflattened(code: Code, flat: Place, shape: Shape) -> Index:
+def unflattened(code: ShaderWriter, flat: Place, shape: Shape) -> Index:
     places = []
     for size in reversed(shape):
         flat, place = flat.divided(code, size)

@@ -14,9 +14,9 @@ from tegula.backends.device import DeviceError
 from tegula.backends.wgpu import products, reductions, reports, terms
 from tegula.backends.wgpu.arrays import Arrangement, Arrays
 from tegula.backends.wgpu.barriers import Barriers
-from tegula.backends.wgpu.code import Code, Target, linked
+from tegula.backends.wgpu.code import ShaderTarget, ShaderWriter, linked
 from tegula.backends.wgpu.index import Place, flattened
-from tegula.backends.wgpu.plan import FUSABLE, Plan
+from tegula.backends.wgpu.plan import FUSABLE, ShaderPlan
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.backends.wgpu.tiles import Tiles
 from tegula.compiler import dtypes, ir
@@ -53,13 +53,13 @@ def _needed_values(block: Block, needed: dict[Value, None]) -> dict[Value, None]
     return needed
 
 
-def lower(kernel: ir.Kernel, target: Target, arrangements: Sequence[Arrangement]) -> Shader:
+def lower(kernel: ir.Kernel, target: ShaderTarget, arrangements: Sequence[Arrangement]) -> Shader:
     return _Lowering(kernel, target, arrangements).shader()
 
 
 class _Lowering:
-    def __init__(self, kernel: ir.Kernel, target: Target, arrangements: Sequence[Arrangement]) -> None:
-        self.kernel, self.code, self.plan = kernel, Code(target), Plan(kernel, target)
+    def __init__(self, kernel: ir.Kernel, target: ShaderTarget, arrangements: Sequence[Arrangement]) -> None:
+        self.kernel, self.code, self.plan = kernel, ShaderWriter(target), ShaderPlan(kernel, target)
         self.barriers = Barriers(self.code)
         self.arrays = Arrays(self.code, self.barriers, kernel, arrangements)
         self.tiles = Tiles(self.code, self.barriers, self.arrays, self.plan, Demand(kernel))

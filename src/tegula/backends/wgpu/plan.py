@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tegula.backends.wgpu import layout
-from tegula.backends.wgpu.code import Target
+from tegula.backends.wgpu.code import ShaderTarget
 from tegula.backends.wgpu.layout import PRODUCTS
 from tegula.backends.wgpu.terms import word_count
 from tegula.compiler import effects, ir, semantics
@@ -55,8 +55,8 @@ def _inputs(reader: Reader) -> list[Value]:
     return [x for x in (reader.operands if isinstance(reader, Op) else reader.results) if x.size > 1]
 
 
-class Plan:
-    def __init__(self, kernel: ir.Kernel, target: Target) -> None:
+class ShaderPlan:
+    def __init__(self, kernel: ir.Kernel, target: ShaderTarget) -> None:
         self._kernel = kernel
         self.threads = layout.thread_count(kernel, target.threads)
         self.written = effects.written_memory(kernel)

@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.compiler import dtypes, semantics
 from tegula.compiler.dtypes import DType
 
@@ -41,7 +41,7 @@ def _operator(kind: str, *, swapped: bool = False) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    code: Code
+    code: ShaderWriter
     text: str
     dtype: DType
 
@@ -98,7 +98,7 @@ class Term:
 Operand = Term | int | float
 
 
-def from_words(code: Code, words: Sequence[str], dtype: DType) -> Term:
+def from_words(code: ShaderWriter, words: Sequence[str], dtype: DType) -> Term:
     """The words must have zeros above the element's bits, and read nothing mutable."""
     name, text = type_name(dtype), words[0]
     if name == "vec2u":
@@ -116,7 +116,7 @@ def words_of(values: semantics.Array) -> semantics.Array:
     return flat.view(f"u{min(4, flat.itemsize)}").astype(np.uint32)
 
 
-def constant(code: Code, number: Any, dtype: DType) -> Term:
+def constant(code: ShaderWriter, number: Any, dtype: DType) -> Term:
     value = number if isinstance(number, np.ndarray) else semantics.literal(number, dtype)
     words, name = [f"{word}u" for word in words_of(value)], type_name(dtype)
     if name == "vec2u":

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from tegula.backends.wgpu import layout, terms, transcendental
 from tegula.backends.wgpu.arrays import Arrays
 from tegula.backends.wgpu.barriers import Access, Barriers
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.backends.wgpu.index import Index, Place, flattened, unflattened
-from tegula.backends.wgpu.plan import REGISTER_WORDS, Home, Plan
+from tegula.backends.wgpu.plan import REGISTER_WORDS, Home, ShaderPlan
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.compiler import dtypes, ir, semantics
 from tegula.compiler.demand import Demand, Rooms
@@ -28,7 +28,9 @@ def turns(limit: Limit, step: int) -> Limit:
 
 
 class Tiles:
-    def __init__(self, code: Code, barriers: Barriers, arrays: Arrays, plan: Plan, demand: Demand) -> None:
+    def __init__(
+        self, code: ShaderWriter, barriers: Barriers, arrays: Arrays, plan: ShaderPlan, demand: Demand
+    ) -> None:
         self.code, self.barriers, self.arrays, self.plan, self.demand = code, barriers, arrays, plan, demand
         self.scalars: dict[Value, Term] = {}
         self.thread = Place.below(plan.threads, "thread")

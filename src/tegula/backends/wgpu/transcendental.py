@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from tegula.backends.wgpu import terms
-from tegula.backends.wgpu.code import Code
+from tegula.backends.wgpu.code import ShaderWriter
 from tegula.backends.wgpu.terms import Term, Variable, copy_sign
 from tegula.compiler import dtypes
 from tegula.compiler.dtypes import DType
@@ -28,7 +28,7 @@ def evaluate(kind: str, *operands: Term) -> Term:
     outer, dtype = operands[0].code, operands[0].dtype
     name, type_name = f"{kind}_{dtype}", terms.type_name(dtype)
     if name not in outer.definitions:
-        code = Code(outer.target, outer.definitions)
+        code = ShaderWriter(outer.target, outer.definitions)
         params = [Term(code, letter, dtype) for letter in "ab"[: len(operands)]]
         code.line(f"return {_FUNCTIONS[kind](*params)};")
         header = f"fn {name}({', '.join(f'{param}: {type_name}' for param in params)}) -> {type_name} {{"

@@ -1,19 +1,23 @@
-"""What a launch, a replay, an op call and a new process cost."""
+"""What a launch, a replay, an op call, a selection and a new process cost."""
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import tegula
 import tegula.tile as ct
-from tegula import ops
+from tegula import dispatch, ops
 from tegula.bench import harness, user_kernels
 from tegula.bench.harness import Result
+from tegula.runtime import timing
 
 _CALLS = 1000
+_NEW_ROW_COUNTS = range(5, 306)
+_NEW_SIZE_SECONDS, _SELECT_SECONDS, _RESOLUTION_SECONDS = 50e-6, 20e-6, 1e-7
 _FIRST_OP = "import numpy, tegula; tegula.ops.rms_norm(numpy.ones((4, 64), 'float32'))"
 
 
@@ -59,12 +63,36 @@ def run() -> Iterator[Result]:
         ).per(_CALLS)
         harness.check(name, ours(), theirs(), 1e-5)
 
+    tiny = torch.randn(1, 8)
+    ours, theirs = (lambda: ops.softmax(tiny)), (lambda: torch.softmax(tiny, -1))
+    peers = {"torch": _repeated(theirs)}
+    yield harness.compare("a repeated softmax of a 1x8 tensor", _repeated(ours), peers, 0.5).per(_CALLS)
+    harness.check("softmax", ours(), theirs(), 1e-5)
+    yield _at_new_sizes("softmax", ops.softmax)
+    yield _at_new_sizes("linear", lambda rows: ops.linear(rows, tensors[1]))
+    (selections,) = harness.in_turns([lambda: dispatch.select(ops.linear, *tensors)])
+    yield _within("dispatch.select", selections, _SELECT_SECONDS)
+
     yield _alternating()
     python = partial(subprocess.run, check=True)
     first_op, import_torch = (
         partial(python, [sys.executable, "-c", code]) for code in (_FIRST_OP, "import torch")
     )
     yield harness.compare("a new process's first op", first_op, {"import torch": import_torch}, 2, rounds=3)
+
+
+def _within(work: str, seconds: list[float], allowed: float) -> Result:
+    return harness.result_of(work, "its allowance", seconds, [allowed] * len(seconds), 1)
+
+
+def _at_new_sizes(name: str, call: Callable[[Any], object]) -> Result:
+    """What the first call at each number of rows takes beyond the second."""
+    torch, extra = harness.peer("torch"), []
+    for count in _NEW_ROW_COUNTS:
+        run = partial(call, torch.ones(count, 64))
+        first, second = timing.seconds_for(run), timing.seconds_for(run)
+        extra.append(max(first - second, _RESOLUTION_SECONDS))
+    return _within(f"a call of {name} at a new size, beyond a repeat", extra, _NEW_SIZE_SECONDS)
 
 
 def _alternating() -> Result:
