@@ -116,3 +116,24 @@ def test_select_is_remembered_until_its_circumstances_change(selections):
     assert [selected(), selected(), len(selections)] == ["tile_int16", "tile_int16", 1]
     with dispatch.override("linear", "reference"):
         assert selected() == "reference"
+
+
+GAIN, OFFSET = 2, 0
+
+
+@ct.kernel
+def scaled(out: ct.Partition, x, offset):
+    out.store(ct.load(x, out.index, out.tile_shape) * GAIN + offset)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("GAIN", 5), ("OFFSET", 7)])
+def test_a_repeated_call_sees_a_changed_global(name, expected, scratch, monkeypatch):
+    @dispatch.register(scratch, name="tile", capturable=True, precision=dispatch.Precision(max_relative=0))
+    def run(x, *, out):
+        scaled(ct.partition(out, (64,)), x, OFFSET)
+
+    x = np.ones(16, np.int32)
+    assert [scratch(x)[0] for _ in range(20)] == [2] * 20
+    assert all(plan._replayer.programs for plan in scratch.definition.plans.values())
+    monkeypatch.setitem(globals(), name, 5)
+    assert [scratch(x)[0] for _ in range(20)] == [expected] * 20

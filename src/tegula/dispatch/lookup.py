@@ -92,7 +92,8 @@ def find(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) 
     elif form and form.credit > 0 and plan.is_resizable:
         form.credit -= 1
         plan.share_programs(other for _, other in form.guarded)
-        form.guarded = ((plan.guard(arguments, named, out, kernel), plan), *form.guarded[: _MOST_GUARDS - 1])
+        if guard := plan.guard(arguments, named, out, kernel):
+            form.guarded = ((guard, plan), *form.guarded[: _MOST_GUARDS - 1])
     return _keep(definition, key, plan, kept, packed)
 
 

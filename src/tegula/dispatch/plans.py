@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tegula.compiler.frontend import dependencies
+from tegula.compiler.frontend.dependencies import Dependency
 from tegula.dispatch import guards, placement, profiling, running, selection, tuning
 from tegula.dispatch.calls import (
     Code,
@@ -24,7 +26,7 @@ from tegula.dispatch.calls import (
     show,
     suggestion,
 )
-from tegula.dispatch.registry import Band, Definition
+from tegula.dispatch.registry import Band, Definition, Kernel
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, CaptureError, TegulaWarning
 from tegula.runtime import devices, placeholders, recording, safety, torch_internals
@@ -40,6 +42,7 @@ log = logging.getLogger("tegula.dispatch")
 CALLS_BEFORE_RECORDING = 8
 # Warnings are given three frames below `Op.__call__`, and point at its caller.
 _CALLER = 5
+_MOST_COMPARED_BYTES = 1 << 16
 _ARRAYS: Any = (np.ndarray, DeviceArray, Placeholder)
 
 
@@ -113,7 +116,7 @@ class Plan:
         allocators = list(map(one, specs))
         return allocators[0] if len(allocators) == 1 else lambda: tuple([f() for f in allocators])
 
-    def guard(self, arguments: Any, named: Any, out: Any, kernel: Any) -> Program:
+    def guard(self, arguments: Any, named: Any, out: Any, kernel: Any) -> Program | None:
         """A program without launches. It admits the sizes that this plan serves, and gives their outputs'."""
         tracer = Tracer((out, arguments, *named.values()), None, checks_constants=False)
         with tracer.running():
@@ -121,7 +124,9 @@ class Plan:
             general = Plan(
                 self._definition, arguments, dict(zip(named, rest, strict=True)), out, kernel, None
             )
-        return tracer.program([n for spec in general._outputs if spec for n in (*spec.shape, *spec.strides)])
+        guard = tracer.program([n for spec in general._outputs if spec for n in (*spec.shape, *spec.strides)])
+        # Placeholders drop the stride of an axis of one element, which a filter may have looked at.
+        return guard if general._choice == self._choice else None
 
     def resized(self, numbers: list[int]) -> Plan:
         """The plan for other sizes, given the results of its guard. The two share their programs."""
@@ -245,6 +250,8 @@ class Plan:
         if not self._allocate:
             self._check_overlap(running.as_outputs(target), (*arguments, *rest))
         if not self._is_empty:
+            if (trace := recording.current()) and trace.is_trace and self._kernel not in trace.dependencies:
+                trace.dependencies[self._kernel] = _dependencies_of(self._kernel)
             self._function(*arguments, out=target, **dict(zip(self._keywords, rest, strict=True)))
 
     def _returned(self, mutated: Any) -> Any:
@@ -272,6 +279,17 @@ class Plan:
             )
             for records in profiling.active:
                 records.append(record)
+
+
+def _dependencies_of(kernel: Kernel) -> tuple[Dependency, ...]:
+    """What a plugin's function reads, such as a global that it passes to a launch."""
+    found = dependencies.of_function(kernel.function)
+    contents = (part for each in found if type(each.value) is tuple for part in each.value)
+    if sum(len(part) for part in contents if type(part) is bytes) > _MOST_COMPARED_BYTES:
+        raise CaptureError(
+            f"the kernel {kernel.name} reads a large global array; make that an argument of its op"
+        )
+    return found
 
 
 def is_traced(value: Any) -> bool:

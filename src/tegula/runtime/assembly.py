@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tegula.compiler.frontend.dependencies import Dependency
 from tegula.compiler.semantics import Array
 from tegula.runtime import sizes, symbolic
 from tegula.runtime.arrays import address_of, dlpack_code
@@ -45,6 +46,7 @@ class Assembler:
         self.offsets: dict[Buffer, int] = {}
         """The register that holds each temporary's offset in the arena."""
         self.arena_size = replay.ZERO
+        self.dependencies: tuple[Dependency, ...] = ()
         self._values, self._code = [0, 0], list[int]()
         self._registers: dict[Any, int] = {0: replay.ZERO}
         self._checks: list[tuple[int, int, int, Any]] = []
@@ -202,5 +204,7 @@ class Assembler:
         for section in sections:
             header += (address, len(section))
             address += 8 * len(section)
-        words[: replay.HEADER_WORDS] = *header, len(written), self.arena_size, max(map(len, jobs), default=0)
+        header += (len(written), self.arena_size, max(map(len, jobs), default=0), id(self.dependencies))
+        self.kept.append(self.dependencies)
+        words[: replay.HEADER_WORDS] = header
         return words

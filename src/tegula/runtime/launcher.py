@@ -117,11 +117,9 @@ class Launcher(abc.ABC):
     def evict(self, chosen: Callable[[Specialization], bool]) -> int:
         with compilation.lock:
             keys = [key for key, specialization in list(self._table.items()) if chosen(specialization)]
-            for key in keys:
-                del self._table[key]
-            if keys:
+            if evicted := {self._table.pop(key) for key in keys}:
                 self._probes.clear()
-                tracing.forget_all()
+                tracing.forget(evicted)
         return len(keys)
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:

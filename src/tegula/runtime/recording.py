@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tegula.compiler.frontend.dependencies import Dependency
 from tegula.errors import CaptureError
 from tegula.runtime import native
 from tegula.runtime.arrays import viewed_tensors
@@ -34,6 +35,8 @@ class Recording:
     steps: list[Step] = field(default_factory=list)
     conditions: set[Callable[[], object]] = field(default_factory=set)
     """What else the launches were chosen by: each function must keep the answer that it has at the end."""
+    dependencies: dict[object, tuple[Dependency, ...]] = field(default_factory=dict)
+    """By function, what users' Python that launched has read."""
     tensors: list[tuple[Any, int]] = field(default_factory=list)
     """The torch tensors that were viewed meanwhile, each with the address that it had."""
     memo: dict[Any, Any] = field(default_factory=dict)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from tegula import debug
@@ -19,6 +20,7 @@ from tegula.runtime.placeholders import Buffer, Placeholder
 from tegula.runtime.program import Program, Values
 from tegula.runtime.signature import may_change
 from tegula.runtime.sizes import Extent, Size
+from tegula.runtime.specialization import Specialization
 
 Shapes = Mapping[int, Size | Sequence[Extent]]
 """By an argument's position, the expression for an integer or those for an array's extents."""
@@ -27,7 +29,7 @@ _EXACT: Shapes = {}
 _MOST_PROGRAMS = 256
 _PACKED_PARTS = ("spec", "fields")
 
-_replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+_replayers: weakref.WeakValueDictionary[int, Replayer] = weakref.WeakValueDictionary()
 
 
 class Tracer:
@@ -143,6 +145,10 @@ class Tracer:
             conditions = self._recording.conditions
             if fixed_tensors := torch_capture.watch(self._recording):
                 conditions.add(fixed_tensors.have_moved)
+            reads = self._recording.dependencies | {
+                x.specialization: x.specialization.dependencies for x in launches
+            }
+            self._code.dependencies = tuple(itertools.chain(*reads.values()))
             return Program(launches, self._code, conditions, results)
         finally:
             self._code.guards.is_open = False
@@ -251,7 +257,7 @@ class Replayer:
     def _keep(self, program: Program) -> Program:
         self._order((program, *self.programs[: _MOST_PROGRAMS - 1]))
         self._recordings += 1
-        _replayers.add(self)
+        _replayers[id(self)] = self
         return program
 
 
@@ -267,8 +273,13 @@ def _viewed(value: Any) -> Any:
     return viewed(value, "an argument") if is_array(value) else value
 
 
-def forget_all() -> None:
-    """Lets go of the code that programs hold. Each is recorded again if it is still in use."""
-    for replayer in list(_replayers):
-        replayer._order(())
-        replayer._recordings = 0
+def forget(evicted: Container[Specialization]) -> None:
+    """Drops the programs that hold this code. Each is recorded again if it is still in use."""
+
+    def is_spared(program: Program) -> bool:
+        return not any(launch.specialization in evicted for launch in program.launches)
+
+    # Unlike iterating, this is safe while other threads record.
+    for reference in _replayers.valuerefs():
+        if replayer := reference():
+            replayer._order(tuple(filter(is_spared, replayer.programs)))

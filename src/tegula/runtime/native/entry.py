@@ -145,7 +145,7 @@ def evaluate(module: Word, values: Word, count: Word) -> Word:
     if replay.admits(program, values[1], registers):
         result = c.PyBytes_FromStringAndSize(registers, 8 * program[replay.REGISTERS + 1])
     else:
-        result = owned(shared[state.NONE])
+        result = 0 if c.PyErr_Occurred() else owned(shared[state.NONE])
     c.PyMem_RawFree(registers)
     return result
 
@@ -183,6 +183,6 @@ def run_program(module: Word, values: Word, count: Word) -> Word:
         observer = values[3] if values[3] != shared[state.NONE] else 0
         result = run_admitted(program, registers, values[1], values[2], observer)
     else:
-        result = owned(shared[state.FALSE])
+        result = 0 if c.PyErr_Occurred() else owned(shared[state.FALSE])
     c.PyMem_RawFree(registers)
     return result

@@ -5,14 +5,14 @@
 
 # ruff: noqa: SIM109 (the native subset has no `in`)
 
-from tegula.runtime.native import arguments, pool, state
+from tegula.runtime.native import arguments, pool, staleness, state
 from tegula.runtime.native.translate import Word, c, machine, shared
 
 # A program starts with the address and the length of each section, then with these numbers.
 SECTIONS = 5
 REGISTERS, PARAMETERS, CODE, SPANS, LAUNCHES = range(0, 2 * SECTIONS, 2)
-WRITTEN_SPANS, ARENA_SIZE_REGISTER, LONGEST_JOB = range(2 * SECTIONS, 2 * SECTIONS + 3)
-HEADER_WORDS = LONGEST_JOB + 1
+HEADER_WORDS = 2 * SECTIONS + 4
+WRITTEN_SPANS, ARENA_SIZE_REGISTER, LONGEST_JOB, DEPENDENCIES = range(2 * SECTIONS, HEADER_WORDS)
 
 ZERO, ARENA = range(2)
 """The first registers."""
@@ -156,8 +156,11 @@ def new_registers(program: Word) -> Word:
 
 
 def admits(program: Word, values: Word, registers: Word) -> Word:
+    """After 0, an exception such as `KeyboardInterrupt` may be set."""
     holds = read_argument(program[PARAMETERS], values, registers) and compute(program, registers)
-    return holds and not writes_overlap(program, registers)
+    return (
+        holds and not writes_overlap(program, registers) and not staleness.has_changed(program[DEPENDENCIES])
+    )
 
 
 def reserve_workspace(context: Word, size: Word, allocate: Word) -> Word:
