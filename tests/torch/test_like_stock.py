@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch_models import accelerated, error, tokens, watched
+from transformers.models.mamba import modeling_mamba
 
 from tegula import dispatch
 from tegula.bench.tiny_models import tiny
@@ -48,6 +49,17 @@ def test_an_accelerated_class_equals_only_its_stock_class():
     linear, convolution = (type(accelerated(x)) for x in (nn.Linear(4, 4), nn.Conv1d(4, 4, 1)))
     assert linear is not nn.Linear and linear == nn.Linear and {nn.Linear: 1}[linear] == 1
     assert linear not in (convolution, nn.Conv1d, nn.Module, type("Derived", (linear,), {}), "Linear")
+
+
+def test_a_scan_function_that_is_patched_later_takes_effect(monkeypatch):
+    stock, ids = tiny("mamba"), tokens(2, 9)
+    ours = accelerated(stock)
+    before, scan = ours(ids).logits, modeling_mamba.mamba_selective_scan
+    monkeypatch.setattr(
+        modeling_mamba, "mamba_selective_scan", lambda x, *rest, **named: scan(2 * x, *rest, **named)
+    )
+    assert error(ours(ids).logits, stock(ids).logits) < 1e-5 < error(before, stock(ids).logits)
+    assert "patched" in report(ours)["backbone.layers.0.mixer"].reason
 
 
 LAYOUTS = (torch.contiguous_format, torch.channels_last)

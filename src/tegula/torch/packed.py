@@ -245,7 +245,7 @@ def become(tensor: Tensor, value: Tensor) -> None:
 
 
 def unpack(tensor: Tensor) -> None:
-    become(tensor, tensor.detach().dequantize().contiguous())
+    become(tensor, tensor.detach().dequantize().clone(memory_format=torch.contiguous_format))
 
 
 def _for_another_process(tensor: PackedTensor) -> tuple[Any, ...]:

@@ -75,6 +75,7 @@ class _Rebinding:
         self.replaced: set[str] = set()
         self.refused: set[str] = set()
         self._copies: dict[int, Any] = {}
+        self._globals: list[tuple[dict[str, Any], str, Any]] = []
         own = {
             name: x
             for base in reversed(stock.__mro__)
@@ -84,7 +85,21 @@ class _Rebinding:
         copies = {
             name: self._copy(x) for name, x in own.items() if isinstance(x, FunctionType) and name[:2] != "__"
         }
-        self.methods = {name: copy for name, copy in copies.items() if copy is not own[name]}
+        self.methods = {
+            name: self._while_current(copy, own[name])
+            for name, copy in copies.items()
+            if copy is not own[name]
+        }
+
+    def is_current(self) -> bool:
+        """A copy has globals of its own, and would miss a later patch of the file's."""
+        return all(scope.get(name) is value for scope, name, value in self._globals)
+
+    def _while_current(self, copy: Any, original: Any) -> Callable[..., Any]:
+        def method(*arguments: Any, **named: Any) -> Any:
+            return (copy if self.is_current() else original)(*arguments, **named)
+
+        return method
 
     def _global(self, name: str, value: Any, home: str) -> Any:
         function = _function_in(value)
@@ -113,6 +128,7 @@ class _Rebinding:
         if not names and all(new is old for new, old in zip(closure, cells, strict=True)):
             return function
         if names:
+            self._globals += [(scope, name, value) for name, value in used.items()]
             # With the file's name, a compiler would look the globals up in the file.
             scope = {name: value for name, value in scope.items() if name != "__name__"} | names
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
@@ -141,6 +157,8 @@ def recognize(module: nn.Module) -> Finding | None:
         return Finding("scan", refusal) if refusal else None
     if any("forward" in vars(each) for each in transformers_internals.hub_kernels(module)):
         return Finding("scan", "it runs kernels from the hub")
+    if not found.is_current():
+        return Finding("scan", "its file has been patched since its code was copied")
     if obstacle := swapping.obstacle(module):
         return Finding("scan", obstacle)
     kernels = {name: f"{STAND_INS[name].op}/tile_float32" for name in sorted(found.replaced)}
