@@ -1,3 +1,4 @@
+import copy
 import json
 
 import gguf
@@ -109,6 +110,31 @@ def test_chunks_and_steps_give_the_whole_logits_as_the_cache_grows(tmp_path, mon
     assert relative_error(decoder.feed(IDS[10:30]), whole[29]) < 1e-5
     found = [decoder.step(token).copy() for token in IDS[30:]]
     assert relative_error(np.array(found), whole[30:]) < 1e-5
+
+
+@pytest.mark.parametrize("by_steps", [True, False])
+def test_a_sequence_that_outgrows_longrope_s_short_factors_is_computed_again(tmp_path, by_steps):
+    """transformers' `generate` does so for Phi-3, the family that longrope was made for."""
+    decoder = llm.load(tiny.save(model := with_rope("longrope"), tmp_path)).decoder()
+    decoder.feed(IDS[:28])
+    found = (
+        [decoder.step(x).copy() for x in IDS[28:]] if by_steps else decoder.feed(IDS[28:], every_token=True)
+    )
+    if by_steps:
+        assert relative_error(found[3], tiny.logits(model, IDS[:32])[-1]) < 1e-4
+    assert relative_error(np.array(found[4:]), tiny.logits(model)[32:]) < 1e-4
+
+
+def test_a_copy_of_a_decoder_goes_on_by_itself(folder):
+    model = llm.load(folder)
+    first = model.decoder()
+    first.feed(IDS[:8])
+    first.step(IDS[8])
+    second, other = copy.deepcopy(first), [*IDS[:9], *IDS[20:23]]
+    found = [(first.step(x).copy(), second.step(y).copy()) for x, y in zip(IDS[9:12], other[9:], strict=True)]
+    for ours, ids in zip(np.swapaxes(found, 0, 1), (IDS[:12], other), strict=True):
+        assert relative_error(ours, tiny.logits(tiny.make(), ids)[9:]) < 1e-4
+    assert second._weights is model.weights
 
 
 def test_a_long_sequence_matches_across_real_chunks_and_cache_growth(tmp_path):

@@ -1,5 +1,8 @@
 import json
+import os
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import gguf
@@ -12,7 +15,7 @@ from safetensors.numpy import save_file
 import tegula
 from tegula import quant
 from tegula.errors import CheckpointError
-from tegula.quant import PackedSpec, stored
+from tegula.quant import PackedSpec, files, stored
 from tegula.quant.formats import base
 
 TYPES = gguf.GGMLQuantizationType
@@ -199,6 +202,29 @@ def test_tensors_are_read_only_when_asked_for(tmp_path):
         loaded["w"]
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_a_file_that_is_replaced_after_loading_is_not_read(tmp_path, name, in_place):
+    def write(path, values):
+        write_gguf(path, {"w": (values, TYPES.F32)}) if name == "m.gguf" else save_file({"w": values}, path)
+
+    path, other = tmp_path / name, tmp_path / "other"
+    write(other, 2 * ONES)
+    write(path, ONES)
+    loaded, times = quant.load(path), path.stat()
+    assert_array_equal(loaded["w"], ONES)
+    path.write_bytes(other.read_bytes()) if in_place else other.replace(path)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(CheckpointError, match=r"has changed since it was opened.*'w'"):
+        loaded["w"]
+
+
+def test_an_index_that_names_none_of_the_shards_is_passed_over(sharded):
+    homes = {"a.weight": "model-00001-of-00007.safetensors"}
+    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert list(quant.load(sharded)) == ["a.weight"]
+
+
 def test_quantizing_from_a_file_never_holds_the_floats(rng, tmp_path):
     values = rng.random((4096, 1024), np.float32)
     loaded = quant.load(write_folder(tmp_path, {"w": values}, {}))
@@ -228,6 +254,7 @@ def settings(config, **changes):
         ("awq", {}, settings(AWQ, group_size=64), "'a.weight'.*32 weights, but config.json says 64"),
         ("awq", {}, settings(AWQ, version="gemv"), "gemv layout' is unsupported"),
         ("awq", {}, settings(AWQ, quant_method="gptq"), "'gptq' is unsupported"),
+        ("awq", {}, settings(AWQ, hadamard_config={"block_size": 32}), "does not apply.*'hadamard_config'"),
         ("awq", {"a.qzeros": None}, AWQ, "'a.qzeros' is missing"),
         ("awq", {"a.weight": ONES}, AWQ, "both plain and quantized"),
         ("nf4", {}, settings(NF4, bnb_4bit_quant_type="fp4"), "'a.weight'.*says 'fp4'"),
@@ -245,7 +272,8 @@ def test_tensors_that_disagree_with_the_config_are_refused(tmp_path, format, cha
 
 
 @pytest.fixture(params=["m.gguf", "model.safetensors"])
-def small_file(request, tmp_path):
+def small_file(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_TICK_SECONDS", 0)  # It is written hundreds of times.
     if request.param == "m.gguf":
         return write_gguf(
             tmp_path / "m.gguf", {"v": (ONES[0, :8], TYPES.F32), "w": (np.ones((4, 128), "f4"), TYPES.Q5_1)}
@@ -288,6 +316,7 @@ def test_an_lfs_pointer_is_called_one(small_file):
         (struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"w", 1, 1, 999, 0), "type number 999"),
         (struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"w", 1, 33, 2, 0), "blocks of 32 do not fill"),
         (struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"w", 1, 32, 9, 0), "not the 36 bytes"),
+        (struct.pack("<IQQ", 3, 0, 2) + struct.pack("<QcIB", 1, b"k", 0, 0) * 2, "key 'k' appears twice"),
         (struct.pack(">IQQ", 3, 0, 0), "big-endian"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -297,14 +326,61 @@ def test_a_gguf_header_is_not_believed(tmp_path, header, message):
     refused(tmp_path / "m.gguf", message)
 
 
+def key(name, kind, count, items):
+    return struct.pack("<Q4sIIQ", 4, b"%04d" % name, 9, kind, count) + items
+
+
+HUGE_HEADERS = {
+    "long-lists": lambda: [key(name, 1, 4_000_000, b"\x9c" * 4_000_000) for name in range(15)],
+    "many-lists": lambda: [
+        key(name, 9, 2_000_000, struct.pack("<IQ3x", 1, 3) * 2_000_000) for name in (0, 1)
+    ],
+    "nested-lists": lambda: [key(0, 9, 60_000, (struct.pack("<IQ", 1, 1000) + b"\x9c" * 1000) * 60_000)],
+    "strings": lambda: [
+        key(0, 8, 2_000_000, (struct.pack("<Q", 22) + "\U0001f999".encode() + b"a" * 18) * 2_000_000)
+    ],
+    "string": lambda: [
+        key(0, 8, 1, struct.pack("<Q", 60_000_004) + b"a" * 60_000_000 + "\U0001f999".encode())
+    ],
+}
+MEASURE = """
+import sys, time
+from tegula import quant
+from tegula.errors import CheckpointError
+
+start = time.process_time()
+try:
+    quant.load(sys.argv[1])
+except CheckpointError as error:
+    assert "too many values" in str(error)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(time.process_time() - start, peak.split()[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if "lists" in x else pytest.mark.full) for x in HUGE_HEADERS]
+)
+def test_a_header_of_60_mb_takes_little_time_and_memory(tmp_path, name):
+    keys = HUGE_HEADERS[name]()
+    (path := tmp_path / "m.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, len(keys)) + b"".join(keys))
+    assert path.stat().st_size >= 60e6
+    output = subprocess.run([sys.executable, "-c", MEASURE, path], capture_output=True, check=True).stdout
+    path.unlink()
+    seconds, kilobytes = map(float, output.split())
+    print(name, seconds, kilobytes)
+    assert seconds < 2 and kilobytes < 500e3
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"shape": [2**30], "data_offsets": [8, 8 + 2**30]}, "tensor 'w' ends at byte"),
-        ({"shape": [9]}, "takes 9 bytes, not 8"),
-        ({"shape": [-8, -1]}, "'w' needs a dtype, a shape"),
-        ({"dtype": "F4"}, "unsupported dtype 'F4'"),
-        ({"data_offsets": [4, 12]}, "'v' and 'w' overlap"),
+        ({"shape": [2**30], "data_offsets": [8, 8 + 2**30]}, "damaged.*not fully covered"),
+        ({"shape": [9]}, "damaged.*invalid shape"),
+        ({"shape": [-8, -1]}, "damaged.*-8"),
+        ({"dtype": "F4", "shape": [16]}, "unsupported dtype 'F4'"),
+        ({"data_offsets": [4, 12]}, "damaged.*offset for tensor `w`"),
     ],
 )
 def test_a_safetensors_header_is_not_believed(tmp_path, changes, message):

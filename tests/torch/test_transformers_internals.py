@@ -22,8 +22,6 @@ def test_implementations_are_read_and_set():
     internals.set_experts_implementation(config, "eager")
     assert internals.attention_implementation(config) == "sdpa"
     assert internals.experts_implementation(config) == "eager"
-    internals.forget_implementations(config)
-    assert internals.attention_implementation(config) is internals.experts_implementation(config) is None
 
 
 def test_a_models_abilities_are_read():
@@ -59,3 +57,15 @@ def test_an_auto_class_names_its_model():
     assert internals.is_auto_class(auto) and not internals.is_auto_class(transformers.LlamaModel)
     assert internals.model_class_of(auto, transformers.LlamaConfig()) is transformers.LlamaForCausalLM
     assert internals.model_class_of(auto, transformers.ViTConfig()) is None
+
+
+def test_stored_names_are_followed_to_parameters():
+    experts = "model.layers.0.block_sparse_moe.experts"
+    names = ["norm.weight", "model.norm.weight", "model.norm.bias", f"{experts}.0.w2.weight"]
+    assert internals.parameter_names(tiny("mixtral"), names) == {
+        "norm.weight": None,
+        "model.norm.weight": "model.norm.weight",
+        "model.norm.bias": None,
+        names[3]: "model.layers.0.mlp.experts.down_proj",
+    }
+    assert internals.ignored_tensors(tiny("gpt2")) and not internals.ignored_tensors(tiny("llama"))

@@ -1,4 +1,4 @@
-"""A decoder's sizes and options, from `config.json` or from a GGUF file's metadata."""
+"""A decoder's sizes and options, from the fields of transformers' `config.json`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tegula.checkpoints import ModelFiles
+from tegula.checkpoints.model_files import unapplied
 from tegula.compiler.semantics import Array
 from tegula.errors import CheckpointError
-from tegula.quant import Checkpoint
-from tegula.quant.gguf_file import CONFIG_KEYS
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _ROPE_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _ACTIVATIONS = {
     "silu": "silu",
@@ -31,10 +32,8 @@ _DEFAULTS = {
     "qwen2": {"sliding_window": 4096, "max_position_embeddings": 32768},
     "qwen3": {"sliding_window": 4096, "max_position_embeddings": 32768, "head_dim": 128},
 }
-_GGUF_KEYS = CONFIG_KEYS | {
-    "rope_theta": "rope.freq_base",
-    "rotary_dim": "rope.dimension_count",
-}
+_UNAPPLIED = {"is_causal": (None, True), "per_layer_config": (None, {})}
+"""Keys that transformers applies to every family, with the values that change nothing."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class Config:
     """For each layer, how many keys a query sees; None for all."""
     rope: Mapping[str, Any]
     interleaved: bool
+    biased: frozenset[str]
+    """The projections that may have a bias, such as `q` and `down`."""
 
     def frequencies(self, length: int) -> tuple[Array, float]:
         """Each pair's angle for one position, and the factor on cos and sin, in a sequence of `length`."""
@@ -74,12 +75,18 @@ class Config:
         elif kind == "longrope":
             plain /= rope["long_factor" if length > trained else "short_factor"]
             gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
-        scaled = plain * (1 - np.clip(slowed, 0, 1) * (1 - 1 / factor)) / rope.get("divisors", 1)
+        scaled = plain * (1 - np.clip(slowed, 0, 1) * (1 - 1 / factor))
         return scaled.astype(np.float32), float(rope.get("attention_factor") or gain)
 
     @property
     def frequencies_vary(self) -> bool:
         return self.rope["rope_type"] in ("dynamic", "longrope")
+
+    def outdates_keys(self, length: int, new_length: int) -> bool:
+        """Whether growing a sequence takes it from longrope's short factors to its long ones."""
+        rope = self.rope
+        is_crossing = rope["rope_type"] == "longrope" and 0 < length <= rope["trained"] < new_length
+        return is_crossing and rope["short_factor"] != rope["long_factor"]
 
 
 def _yarn(rope: Mapping[str, Any], size: int) -> tuple[Array, float]:
@@ -97,49 +104,22 @@ def _yarn(rope: Mapping[str, Any], size: int) -> tuple[Array, float]:
     return (np.arange(size // 2) - low) / (high - low or 0.001), above / below
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
-    where = checkpoint.path
-    if not checkpoint.metadata:
-        where = (where if where.is_dir() else where.parent) / "config.json"
+def read_config(files: ModelFiles) -> Config:
+    where = files.config_path
     try:
-        if checkpoint.metadata:
-            # The converter reorders the rows of q and k for this family alone.
-            fields = _from_gguf(checkpoint)
-            config = _parse(fields, interleaved=fields["model_type"] == "llama")
-        else:
-            defaults = _DEFAULTS.get(str(checkpoint.config["model_type"]).lower(), {})
-            config = _parse(defaults | checkpoint.config, interleaved=False)
+        config = _parse(_DEFAULTS.get(str(files.config["model_type"]).lower(), {}) | files.config)
         with np.errstate(all="ignore"):
-            frequencies, gain = config.frequencies(config.context)
-        if not np.isfinite(frequencies * gain).all():
+            angles = [np.multiply(*config.frequencies(length)) for length in (1, config.context)]
+        if not np.isfinite(angles).all():
             raise ValueError("its rope settings give frequencies that are not finite")
     except KeyError as error:
-        problem = f"lacks {error}" if where.exists() else "does not exist"
-        raise CheckpointError(f"{where} {problem}") from None
+        raise CheckpointError(f"{where} lacks {error}") from None
     except (TypeError, ValueError, ArithmeticError) as error:
         raise CheckpointError(f"{where}: {error}") from None
+    for key, neutral in _UNAPPLIED.items():
+        if files.config.get(key) not in neutral:
+            raise unapplied(where, key, files.config[key])
     return config
-
-
-def _from_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
-    family = _choice("architecture", checkpoint.metadata["general.architecture"], FAMILIES)
-    own = {key.removeprefix(f"{family}."): value for key, value in checkpoint.metadata.items()}
-    kind = own.get("rope.scaling.type", "linear")
-    rope = {
-        "rope_type": "default" if kind == "none" else kind,
-        "factor": own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1,
-        "original_max_position_embeddings": own.get("rope.scaling.original_context_length"),
-        "divisors": checkpoint.get("rope_freqs.weight"),
-    }
-    if len(shape := checkpoint.shape_of("token_embd.weight")) != 2:
-        raise ValueError(f"tensor 'token_embd.weight' must be a matrix, got the shape {shape}")
-    return {
-        **{name: own[key] for name, key in _GGUF_KEYS.items() if key in own},
-        "model_type": family,
-        "vocab_size": shape[0],
-        "tie_word_embeddings": "output.weight" not in checkpoint,
-        "rope_scaling": rope,
-    }
 
 
 def _choice(what: str, value: Any, known: Collection[str]) -> str:
@@ -168,7 +148,7 @@ def _flag(fields: Mapping[str, Any], name: str) -> bool:
     return bool(fields.get(name))
 
 
-def _parse(fields: Mapping[str, Any], *, interleaved: bool) -> Config:
+def _parse(fields: Mapping[str, Any]) -> Config:
     family = _choice("architecture", fields["model_type"], FAMILIES)
     hidden, heads = _count(fields, "hidden_size"), _count(fields, "num_attention_heads")
     key_heads = _count(fields, "num_key_value_heads", heads)
@@ -192,8 +172,15 @@ def _parse(fields: Mapping[str, Any], *, interleaved: bool) -> Config:
         tied=_flag(fields, "tie_word_embeddings"),
         windows=_windows(fields, family),
         rope=rope,
-        interleaved=interleaved,
+        interleaved=_flag(fields, "rope_traditional"),
+        biased=_biased(fields, family),
     )
+
+
+def _biased(fields: Mapping[str, Any], family: str) -> frozenset[str]:
+    attention = [*"qkvo"] * (family in ("llama", "qwen3") and _flag(fields, "attention_bias"))
+    mlp = ["gate", "up", "down"] * (family == "llama" and _flag(fields, "mlp_bias"))
+    return frozenset("qkv" if family == "qwen2" else attention + mlp)
 
 
 def _windows(fields: Mapping[str, Any], family: str) -> tuple[int | None, ...]:

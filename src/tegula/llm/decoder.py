@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,11 +43,20 @@ def _append(
             ct.store(cache, (side, head, ct.load(start, 0, ()) + token, 0), row[None])
 
 
+def _plus(y: ct.Tile, update: ct.Tile) -> ct.Tile:
+    return y + update
+
+
 def _project(x: Array, projection: Projection) -> Array:
     out = np.empty((len(x), sum(part.weight.shape[0] for part in projection)), np.float32, like=x)
     start = 0
-    for weight, bias in projection:
-        ops.linear(x, weight, bias, out=out[:, start : start + weight.shape[0]])
+    for weight, bias, update in projection:
+        part = out[:, start : start + weight.shape[0]]
+        if update is None:
+            ops.linear(x, weight, bias, out=part)
+        else:
+            added = ops.linear(ops.linear(x, update[0]), update[1])
+            ops.linear(x, weight, bias, epilogue=_plus, operands=(added,), out=part)
         start += weight.shape[0]
     return out
 
@@ -56,6 +67,7 @@ class Decoder:
     def __init__(self, config: Config, weights: Weights) -> None:
         self._config, self._weights = config, weights
         self.length = 0
+        self._history: list[int] = []
         # Half the bytes to read, where the policy already admits larger errors than that adds.
         is_loose = dispatch.current_policy().bounds.get("max_relative", np.inf) >= _FLOAT16_ERROR
         shape = (2, config.key_heads, 0, config.head_size)
@@ -67,16 +79,30 @@ class Decoder:
         self._gain = np.empty(1, np.float32, like=model)
         self._step: tuple[graph.CapturedGraph, Array] | None = None
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Decoder:
+        """A sequence that goes on by itself. It shares the weights, and records its own step."""
+        twin = copy.copy(self)
+        shared = {"_config": self._config, "_weights": self._weights, "_step": None}
+        own = {name: value for name, value in vars(self).items() if name not in shared}
+        vars(twin).update(copy.deepcopy(own, memo) | shared)
+        return twin
+
     def feed(self, ids: Sequence[int] | Array, *, every_token: bool = False) -> Array:
         """Gives the logits after the last token, or after each."""
-        tokens, found = np.asarray(ids, np.int32), []
+        tokens = np.asarray(ids, np.int32)
         self._prepare(self.length + len(tokens))
+        found = self._run(tokens, every_token)
+        return np.concatenate(found) if every_token else found[-1][0]
+
+    def _run(self, tokens: Array, every_token: bool) -> list[Array]:
+        found = []
         for first in range(0, len(tokens), CHUNK_TOKENS):
             chunk = np.asarray(tokens[first : first + CHUNK_TOKENS], like=self._token)
             self._start[0], self._end[0] = self.length, self.length + len(chunk)
             found.append(np.asarray(self._forward(chunk, every_token)))
+            self._history[self.length :] = tokens[first : first + CHUNK_TOKENS].tolist()
             self.length += len(chunk)
-        return np.concatenate(found) if every_token else found[-1][0]
+        return found
 
     def step(self, token: int) -> Array:
         """`feed` for one token. The next step overwrites the logits."""
@@ -93,6 +119,7 @@ class Decoder:
             except CaptureError:
                 # A plugin's kernel or a tuning run cannot be replayed.
                 logits = self._forward(self._token, False)[0]
+        self._history[self.length :] = [int(token)]
         self.length += 1
         return np.asarray(logits)
 
@@ -104,6 +131,9 @@ class Decoder:
             for number, old in enumerate(self._caches):
                 self._caches[number] = np.empty((*old.shape[:2], capacity, old.shape[3]), old.dtype, like=old)
                 self._caches[number][:, :, : self.length] = old[:, :, : self.length]
+        if self._config.outdates_keys(self.length, length):
+            history, self.length = self._history[: self.length], 0
+            self._run(np.asarray(history, np.int32), every_token=False)
 
     def _forward(self, ids: Array, every_token: bool) -> Array:
         config, layers = self._config, self._weights.layers

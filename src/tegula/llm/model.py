@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tegula import quant
+from tegula.checkpoints import open_model
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, CheckpointError, TegulaError
-from tegula.llm.config import read_config
+from tegula.llm.config import GGUF_ARCHITECTURES, read_config
 from tegula.llm.decoder import CHUNK_TOKENS, Decoder
-from tegula.llm.weights import Progress, Weights, read_weights
+from tegula.llm.weights import Progress, Weights, find_weights, read_weights
 from tegula.ops.contracts import values_within
+from tegula.quant.locate import find
 from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
 from tegula.runtime.device_arrays import viewed
@@ -66,13 +68,16 @@ class Model:
         if quantize is not None:  # A bad name should fail before a download.
             quant.quantize(np.zeros((1, 256), np.float32), quantize)
         self._queue = None if devices.canonical(device) == devices.HOST else devices.choose(device)
-        self._checkpoint, self._quantize = quant.load(name_or_path), quantize
-        self._progress = progress or _ignore
-        self.config = read_config(self._checkpoint)
+        self._files = open_model(
+            find(name_or_path), lambda files: find_weights(files, read_config(files)), GGUF_ARCHITECTURES
+        )
+        self._checkpoint, self.config = self._files.checkpoint, read_config(self._files)
+        self._quantize, self._progress = quantize, progress or _ignore
 
     @functools.cached_property
     def weights(self) -> Weights:
-        on_host = read_weights(self._checkpoint, self.config, self._quantize, self._progress)
+        sources = find_weights(self._files, self.config)
+        on_host = read_weights(sources, self.config, self._quantize, self._progress)
         return on_host if self._queue is None else on_host.on(self._queue)
 
     @functools.cached_property
@@ -137,7 +142,7 @@ class Model:
         lengths = sorted({min(length, self.config.context) for length in lengths} - {0})
         # Layers of one kind share their kernels. The last layer sees only one token, so one more follows.
         kinds = {
-            (window, *(part.weight.spec for part in layer.linears)): (layer, window)
+            (window, *(weight.spec for part in layer.linears for weight in part.matrices)): (layer, window)
             for layer, window in zip(self.weights.layers, self.config.windows, strict=True)
         }
         layers, windows = zip(

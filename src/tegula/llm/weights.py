@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula import quant
+from tegula.checkpoints import ModelFiles, Tensor, adapters
+from tegula.checkpoints.tensors import Shape, floats
 from tegula.compiler.semantics import Array
 from tegula.errors import CheckpointError, TegulaWarning
 from tegula.llm.config import Config
-from tegula.quant import Checkpoint, PackedSpec, PackedWeight
+from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.slabs import HUGE_PAGES_FROM, Slabs
 from tegula.runtime.device_arrays import placed
 from tegula.runtime.devices import Queue
@@ -22,23 +24,18 @@ from tegula.runtime.devices import Queue
 Progress = Callable[[int, int], None]
 """Takes the number of steps that are done, and the number of all."""
 
-_GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "model.layers": "blk",
-    "post_attention_layernorm": "ffn_norm",
-    "input_layernorm": "attn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Linear(NamedTuple):
     weight: PackedWeight
     bias: Array | None
+    update: tuple[PackedWeight, PackedWeight] | None = None
+    """An adapter's two matrices, in the order in which they apply. Their product is added."""
+
+    @property
+    def matrices(self) -> tuple[PackedWeight, ...]:
+        return (self.weight, *(self.update or ()))
 
 
 Projection = list[Linear]
@@ -86,20 +83,72 @@ class Weights:
         return copy
 
 
-def read_weights(checkpoint: Checkpoint, config: Config, quantize: str | None, progress: Progress) -> Weights:
-    reader, depth = _Reader(checkpoint, quantize), len(config.windows)
-    last, beyond = (reader.has(f"model.layers.{n}.input_layernorm.weight") for n in (depth - 1, depth))
+class Sources(NamedTuple):
+    """Where each weight is, by its name in transformers."""
+
+    tensors: dict[str, Tensor]
+    updates: dict[str, adapters.Update]
+
+
+def _shapes(config: Config) -> dict[str, Shape]:
+    hidden, inner, size = config.hidden, config.intermediate, config.head_size
+    queries, keys = config.heads * size, config.key_heads * size
+    projections = {
+        "self_attn": {
+            "q": (queries, hidden),
+            "k": (keys, hidden),
+            "v": (keys, hidden),
+            "o": (hidden, queries),
+        },
+        "mlp": {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)},
+    }
+    layer: dict[str, Shape] = {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
+    for block, shapes in projections.items():
+        for part, shape in shapes.items():
+            layer[f"{block}.{part}_proj.weight"] = shape
+            if part in config.biased:
+                layer[f"{block}.{part}_proj.bias"] = shape[:1]
+    if config.family == "qwen3":
+        layer |= {f"self_attn.{part}_norm.weight": (size,) for part in "qk"}
+    return {
+        **dict.fromkeys((_EMBEDDING, _HEAD), (config.vocabulary, hidden)),
+        "model.norm.weight": (hidden,),
+        **{
+            f"model.layers.{n}.{name}": shape
+            for n in range(len(config.windows))
+            for name, shape in layer.items()
+        },
+    }
+
+
+def find_weights(files: ModelFiles, config: Config) -> Sources:
+    """Accounts for every tensor of the checkpoint, and reads none."""
+    if files.adapter:
+        adapters.read_settings(files.adapter)
+    if not files.has_tensor_names:
+        return Sources({}, {})
+    depth, shapes = len(config.windows), _shapes(config)
+    last, beyond = (files.find(f"model.layers.{n}.input_layernorm.weight") for n in (depth - 1, depth))
     if beyond or not last:
         raise CheckpointError(
-            f"{checkpoint.path} has {'more' if beyond else 'fewer'} layers than the {depth} of its config"
+            f"{files.path} has {'more' if beyond else 'fewer'} layers than the {depth} of its config"
         )
-    final_norm = reader.vector("model.norm.weight", config.hidden)
-    embedding = reader.matrix("model.embed_tokens", config.vocabulary, config.hidden)
-    head = [Linear(embedding, None)]
-    # As in transformers, a head that is stored wins over the config. Some tools store a mere copy.
-    if reader.has("lm_head.weight") or not config.tied:
-        stored = reader.projection(config.hidden, {"lm_head": config.vocabulary})
-        head = head if stored[0].bias is None and _are_equal(stored[0].weight, embedding) else stored
+    # As in transformers, a head that is stored wins over the config.
+    tensors = files.select(shapes, optional=[_HEAD] * config.tied)
+    tensors.setdefault(_HEAD, tensors[_EMBEDDING])
+    if not files.adapter or files.is_outline:
+        return Sources(tensors, {})
+    adapter = adapters.read_adapter(files.adapter, shapes)
+    return Sources(tensors | adapter.replacements, adapter.updates)
+
+
+def read_weights(sources: Sources, config: Config, quantize: str | None, progress: Progress) -> Weights:
+    reader, depth = _Reader(sources, quantize), len(config.windows)
+    final_norm, embedding = reader.vector("model.norm.weight"), reader.matrix(_EMBEDDING)
+    head = [Linear(embedding, None, reader.update(_HEAD))]
+    if sources.tensors[_HEAD] is not sources.tensors[_EMBEDDING]:
+        stored = reader.projection("lm_head")
+        head = head if _are_equal(stored[0].weight, embedding) else stored  # Some tools store a mere copy.
         del stored
     layers = []
     for number in range(depth):
@@ -123,75 +172,60 @@ def _are_equal(a: PackedWeight, b: PackedWeight) -> bool:
 
 
 def _read_layer(reader: _Reader, config: Config, prefix: str) -> Layer:
-    hidden, inner, size = config.hidden, config.intermediate, config.head_size
-    heads = {"q": config.heads, "k": config.key_heads, "v": config.key_heads}
-    norms = [
-        reader.vector(f"{prefix}.self_attn.{part}_norm.weight", size)
-        for part in "qk"
-        if config.family == "qwen3"
-    ]
+    norms = [reader.vector(f"{prefix}.self_attn.{x}_norm.weight") for x in "qk" if config.family == "qwen3"]
     return Layer(
-        attention_norm=reader.vector(f"{prefix}.input_layernorm.weight", hidden),
-        qkv=reader.projection(
-            hidden, {f"{prefix}.self_attn.{part}_proj": count * size for part, count in heads.items()}
-        ),
+        attention_norm=reader.vector(f"{prefix}.input_layernorm.weight"),
+        qkv=reader.projection(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
         head_norms=(norms[0], norms[1]) if norms else None,
-        output=reader.projection(config.heads * size, {f"{prefix}.self_attn.o_proj": hidden}),
-        mlp_norm=reader.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-        gate_up=reader.projection(hidden, {f"{prefix}.mlp.{part}_proj": inner for part in ("gate", "up")}),
-        down=reader.projection(inner, {f"{prefix}.mlp.down_proj": hidden}),
+        output=reader.projection(f"{prefix}.self_attn.o_proj"),
+        mlp_norm=reader.vector(f"{prefix}.post_attention_layernorm.weight"),
+        gate_up=reader.projection(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj"),
+        down=reader.projection(f"{prefix}.mlp.down_proj"),
     )
 
 
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, quantize: str | None) -> None:
-        self._checkpoint, self._quantize = checkpoint, quantize
+    def __init__(self, sources: Sources, quantize: str | None) -> None:
+        (self._tensors, self._updates), self._quantize = sources, quantize
         self.unquantized: list[str] = []
         self._slabs = Slabs()
 
-    def _stored_name(self, name: str) -> str:
-        for ours, theirs in _GGUF_NAMES.items() if self._checkpoint.metadata else ():
-            name = name.replace(ours, theirs)
-        return name
+    def vector(self, name: str) -> Array:
+        return floats(self._tensors[name].read())
 
-    def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._checkpoint
+    def matrix(self, name: str) -> PackedWeight:
+        tensor = self._tensors[name]
+        shape = tensor.checkpoint.shape_of(tensor.name)
+        if self._quantize and (flaw := PackedSpec(shape, self._quantize).flaw()):
+            self.unquantized.append(f"{tensor.name}: {flaw[1]}")
+            return tensor.packed()
+        return tensor.packed(self._quantize)
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> str:
-        stored, path = self._stored_name(name), self._checkpoint.path
-        if stored not in self._checkpoint:
-            raise CheckpointError(f"{path} lacks the tensor {stored!r}")
-        if (found := self._checkpoint.shape_of(stored)) != shape:
-            raise CheckpointError(
-                f"{path}: tensor {stored!r} has the shape {found}, but the config needs {shape}"
-            )
-        return stored
+    def update(self, name: str) -> tuple[PackedWeight, PackedWeight] | None:
+        """It is not merged, since rounding to the weight's format would lose much of it."""
+        if name not in self._updates:
+            return None
+        down, up, scale = self._updates[name]
+        return quant.pack(floats(down.read())), quant.pack(floats(up.read()) * np.float32(scale))
 
-    def vector(self, name: str, size: int) -> Array:
-        return np.asarray(self._checkpoint[self._checked(name, (size,))], np.float32)
-
-    def matrix(self, name: str, rows: int, columns: int) -> PackedWeight:
-        stored = self._checked(f"{name}.weight", (rows, columns))
-        if self._quantize and (flaw := PackedSpec((rows, columns), self._quantize).flaw()):
-            self.unquantized.append(f"{stored}: {flaw[1]}")
-            return self._checkpoint.packed(stored)
-        return self._checkpoint.packed(stored, self._quantize)
-
-    def projection(self, inputs: int, outputs: dict[str, int]) -> Projection:
+    def projection(self, *names: str) -> Projection:
         parts: Projection = []
-        for name, size in outputs.items():
-            weight = self.matrix(name, size, inputs)
-            bias = self.vector(f"{name}.bias", size) if self.has(f"{name}.bias") else None
-            parts.append(Linear(weight, bias))
+        for name in names:
+            bias = self.vector(f"{name}.bias") if f"{name}.bias" in self._tensors else None
+            parts.append(Linear(self.matrix(f"{name}.weight"), bias, self.update(f"{name}.weight")))
             if len(parts) > 1 and (fused := _fused(*parts[-2:])):
                 parts[-2:] = [fused]
         return [
-            Linear(self._slabs.copy(weight) if weight.nbytes < HUGE_PAGES_FROM else weight, bias)
-            for weight, bias in parts
+            part._replace(weight=self._slabs.copy(part.weight))
+            if part.weight.nbytes < HUGE_PAGES_FROM
+            else part
+            for part in parts
         ]
 
 
 def _fused(first: Linear, second: Linear) -> Linear | None:
     biases = [part.bias for part in (first, second) if part.bias is not None]
-    weight = None if len(biases) == 1 else quant.concatenate([first.weight, second.weight])
+    if len(biases) == 1 or first.update or second.update:
+        return None
+    weight = quant.concatenate([first.weight, second.weight])
     return None if weight is None else Linear(weight, np.concatenate(biases) if biases else None)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError
-from tegula.quant import gguf_file, safetensors_file
-from tegula.quant.files import faulty, opened, read_json
+from tegula.quant import gguf_file
+from tegula.quant.files import LocalFile, faulty, opened, read_json
 from tegula.quant.formats import BY_NAME
 from tegula.quant.locate import locate
 from tegula.quant.make import expand_gguf, from_gguf, pack, quantize
+from tegula.quant.safetensors_file import read_file, read_folder
 from tegula.quant.schemes import Layer, find_layers, scheme_of
-from tegula.quant.stored import Stored
+from tegula.quant.stored import File, Stored
 from tegula.quant.weight import PackedWeight, from_arrays
 
 CONFIG_LIMIT = 16 << 20
@@ -27,9 +28,16 @@ class Checkpoint(Mapping[str, Array | PackedWeight]):
     """Each look-up reads the tensor again. Nothing is kept, and no file stays open."""
 
     def __init__(
-        self, path: Path, entries: Mapping[str, Entry], config: dict[str, Any], metadata: dict[str, Any]
+        self,
+        path: Path,
+        entries: Mapping[str, Entry],
+        config: dict[str, Any],
+        metadata: dict[str, Any],
+        writer: str | None = None,
     ) -> None:
         self.path, self.config, self.metadata = path, config, metadata
+        self.writer = writer
+        """The library that a safetensors file says it is from, such as `pt` or `mlx`."""
         self._entries = entries
 
     def __repr__(self) -> str:
@@ -85,9 +93,21 @@ def _read_blocks(tensor: gguf_file.Tensor) -> Array | PackedWeight:
         raise faulty(stored, error) from None
 
 
-def _is_gguf(path: Path) -> bool:
+def is_gguf(path: Path) -> bool:
+    if path.is_dir():
+        return False
     with opened(path) as (file, _):
         return file.read(4) == gguf_file.MAGIC or path.suffix.lower() == ".gguf"
+
+
+def from_gguf_file(path: Path, open_file: Callable[[Path], File] = LocalFile) -> Checkpoint:
+    metadata, tensors = gguf_file.read(path, open_file)
+    entries = {name: tensor if tensor.block_type else tensor.stored for name, tensor in tensors.items()}
+    return Checkpoint(path, entries, {}, metadata)
+
+
+def config_in(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json", CONFIG_LIMIT) if (folder / "config.json").exists() else {}
 
 
 def load(path: str | os.PathLike[str]) -> Checkpoint:
@@ -96,13 +116,9 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     Headers are read and checked now, and tensors when they are looked up. Faults raise `CheckpointError`.
     """
     found = locate(path)
-    is_folder = found.is_dir()
-    if not is_folder and _is_gguf(found):
-        metadata, tensors = gguf_file.read(found)
-        entries = {name: tensor if tensor.block_type else tensor.stored for name, tensor in tensors.items()}
-        return Checkpoint(found, entries, {}, metadata)
-    config_path = (found if is_folder else found.parent) / "config.json"
-    config = read_json(config_path, CONFIG_LIMIT) if config_path.exists() else {}
-    scheme = scheme_of(config, config_path)
-    stored = safetensors_file.read_folder(found) if is_folder else safetensors_file.read_file(found)
-    return Checkpoint(found, find_layers(stored, scheme), config, {})
+    if is_gguf(found):
+        return from_gguf_file(found)
+    folder = found if found.is_dir() else found.parent
+    scheme = scheme_of(config := config_in(folder), folder / "config.json")
+    stored, metadata = read_folder(found, config) if found.is_dir() else read_file(found)
+    return Checkpoint(found, find_layers(stored, scheme), config, {}, metadata.get("format"))

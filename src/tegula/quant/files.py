@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from tegula.quant.stored import Stored
 JSON_LIMIT = 100 << 20
 """The bound that safetensors sets on its header. The largest tokenizers take a third of it."""
 _LFS_POINTER = b"version https://git-lfs"
+_TICK_SECONDS = 0.02
+"""File times come from a clock that may stand still for this long."""
 
 
 @contextmanager
@@ -33,6 +36,37 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
             yield file, os.fstat(file.fileno()).st_size
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+class LocalFile:
+    """A file as it was when this was made. Reading it after it has changed is an error."""
+
+    def __init__(self, path: Path) -> None:
+        with opened(path) as (file, _):
+            # A write within the same tick as the last one would leave the times as they are.
+            if 0 <= (age := time.time() - os.fstat(file.fileno()).st_mtime) < _TICK_SECONDS:
+                time.sleep(_TICK_SECONDS - age)
+            self._stamp = _stamp(file)
+        self.path, self.size = path, self._stamp[0]
+
+    def read_into(self, buffer: memoryview, offset: int, what: str) -> None:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                count, stamp = file.readinto(buffer), _stamp(file)
+        except OSError as error:
+            raise CheckpointError(f"{self.path}: cannot read {what}: {error.strerror}") from None
+        if count != len(buffer):
+            raise CheckpointError(f"{self.path} is truncated: it ends inside {what}")
+        if stamp != self._stamp:
+            raise CheckpointError(
+                f"{self.path} has changed since it was opened; load it again to read {what}"
+            )
+
+
+def _stamp(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 def parse_json(data: bytes, where: str) -> dict[str, Any]:
@@ -83,12 +117,12 @@ def faulty(tensor: Stored, problem: object) -> CheckpointError:
     return CheckpointError(f"{tensor.path}: tensor {tensor.name!r}: {problem}")
 
 
-def siblings(shard: Path) -> list[Path]:
+def siblings(shard: Path, *, must_exist: bool = True) -> list[Path]:
     """All the files of a set that is named like `model-00001-of-00003`, in order."""
     if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", shard.name)):
         return [shard]
     stem, count, suffix = match.groups()
     found = [shard.with_name(f"{stem}-{place + 1:05}-of-{count}{suffix}") for place in range(int(count))]
-    if missing := next((file for file in found if not file.exists()), None):
+    if missing := next((file for file in found if must_exist and not file.exists()), None):
         raise CheckpointError(f"the shard {missing} is missing")
     return found or [shard]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import os
 import re
-import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tegula.errors import CheckpointError
+from tegula.errors import CheckpointError, TegulaError
 
-HUB_FILES = (
+SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -22,16 +27,25 @@ HUB_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    "model*.safetensors",
+    "additional_chat_templates/*.jinja",
+    "adapter_config.json",
     "model.safetensors.index.json",
 )
+WEIGHT_FILES = ("model.safetensors", "model[!.]*.safetensors", "model.safetensors-*")
+"""Not variants such as `model.fp32.safetensors`."""
+PICKLES = "pytorch_model*.bin"
 _QUIET_SECONDS = 1.0
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[/:](\w[\w./-]*\.gguf))?", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[/:](\w[\w./+-]*\.gguf))?", re.ASCII)
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """Links are not followed, since the hub's cache links to files without names."""
+    found = find(source)
+    return found if isinstance(found, Path) else found.download()
+
+
+def find(source: str | os.PathLike[str], **options: Any) -> Path | Repository:
+    """Downloads nothing. Links are not followed, since the hub's cache links to files without names."""
     text = os.fspath(source)
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if text and os.path.exists(path):
@@ -39,13 +53,28 @@ def locate(source: str | os.PathLike[str]) -> Path:
     name = _HUB_NAME.fullmatch(text) if isinstance(source, str) else None
     if not name or name[1].endswith((".gguf", ".safetensors")) or os.path.isdir(text.partition("/")[0]):
         raise CheckpointError(f"{text or repr(text)} does not exist, and is not a hub name like owner/model")
-    return _download(name[1], name[2])
+    return Repository(name[1], name[2], options)
+
+
+def _matching(files: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return [
+        name
+        for name in files
+        if any(fnmatch.fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
+    ]
+
+
+def weights_among(files: Iterable[str]) -> list[str]:
+    return _matching(files, WEIGHT_FILES)
+
+
+def _choices(ggufs: list[str]) -> list[str]:
+    """A set of shards counts as its first."""
+    return sorted({_SHARD.sub(r"-00001\1", name) for name in ggufs})
 
 
 def _only(ggufs: list[str], where: object) -> str | None:
-    """A set of shards counts as its first."""
-    choices = sorted({_SHARD.sub(r"-00001\1", name) for name in ggufs})
-    if len(choices) > 1:
+    if len(choices := _choices(ggufs)) > 1:
         raise CheckpointError(f"{where} has several GGUF files, so add one to its name: {', '.join(choices)}")
     return choices[0] if choices else None
 
@@ -54,55 +83,123 @@ def _sole_gguf(folder: Path) -> Path:
     return folder / (_only([file.name for file in folder.glob("*.gguf")], folder) or "")
 
 
-def _snapshot(repository: str, patterns: list[str]) -> Path:
-    import huggingface_hub as hub
+def _late_bar() -> Any:
     from huggingface_hub.utils.tqdm import tqdm
 
-    shown_from = time.monotonic() + _QUIET_SECONDS
-
     class LateBar(tqdm):
-        """The client draws its bars even when every file is in its cache."""
+        """Small files need no bar."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            self.is_shown = False
-            super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+            options |= {"leave": False, "delay": _QUIET_SECONDS}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
-        def update(self, n: float | None = 1) -> Any:
-            self.is_shown = time.monotonic() > shown_from
-            return super().update(n)
-
-        def display(self, *arguments: Any, **options: Any) -> Any:
-            return self.is_shown and super().display(*arguments, **options)
-
-    return Path(hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=LateBar))
+    return LateBar
 
 
-def _download(repository: str, file: str | None) -> Path:
-    try:
-        import huggingface_hub as hub
-    except ImportError:
-        raise CheckpointError(
-            f"{repository} does not exist here; to download it from the hub, install Tegula's `llm` extra"
-        ) from None
-    try:
-        if file is None:
-            folder = _snapshot(repository, list(HUB_FILES))
-            if any(folder.glob("*.safetensors")):
-                return folder
-            if any(folder.glob("*.gguf")):
-                return _sole_gguf(folder)
-            file = _only(
-                [name for name in hub.list_repo_files(repository) if name.endswith(".gguf")], repository
+@dataclass
+class Repository:
+    """A model on the hub."""
+
+    name: str
+    gguf: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the hub's client: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`."""
+    _commit: dict[str, str] = field(default_factory=dict, init=False)
+    """That of the first file. The others then belong to it, and cost no request if they are in the cache."""
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: self.options[name] for name in names if name in self.options}
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        try:
+            import huggingface_hub as hub
+        except ImportError:
+            raise CheckpointError(
+                f"{self.name} does not exist here; to download it from the hub, install Tegula's `llm` extra"
+            ) from None
+        try:
+            yield hub
+        except TegulaError:
+            raise
+        except Exception as error:  # The client's errors have no common base.
+            raise CheckpointError(f"{self.name} {self._cause(error)}") from error
+
+    def _cause(self, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                "is gated: accept its terms on its page of the hub, then run `hf auth login` or set HF_TOKEN"
             )
-            if file is None:
-                raise CheckpointError(
-                    f"{repository} has no .safetensors or .gguf weights; pickles are not read"
-                )
-        return _snapshot(repository, [_SHARD.sub(r"-*\1", file)]) / file
-    except CheckpointError:
-        raise
-    except Exception as error:  # The client's errors have no common base, and change with its HTTP library.
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return (
+                "does not exist here, and was not found on the hub: check its spelling, "
+                "or if it is private, run `hf auth login` or set HF_TOKEN"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"has no revision {self.options.get('revision', 'main')!r} on the hub"
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(
-            f"{repository} does not exist here, and the hub did not give it: {reason}"
-        ) from error
+        return f"does not exist here, and the hub did not give it: {reason}"
+
+    @cached_property
+    def cached(self) -> Path | None:
+        """The folder of an earlier download, if that brought weights. It asks no server."""
+        with self._client() as hub, suppress(hub.errors.LocalEntryNotFoundError):
+            options = self.given("revision", "cache_dir")
+            folder = Path(
+                hub.snapshot_download(self.name, allow_patterns=[], local_files_only=True, **options)
+            )
+            patterns = [self.gguf] if self.gguf else [*WEIGHT_FILES, "**/*.gguf", PICKLES]
+            return folder if any(any(folder.glob(pattern)) for pattern in patterns) else None
+        return None
+
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        """None if the hub is out of reach, and the cache will do."""
+        with self._client() as hub:
+            try:
+                if self.options.get("local_files_only"):
+                    raise ConnectionError("it is not in the cache, and local_files_only is set")
+                return list(hub.list_repo_files(self.name, **self.given("revision", "token")))
+            except Exception:
+                if self.cached is None:
+                    raise
+        return None
+
+    @property
+    def files(self) -> list[str]:
+        if self._listing is not None:
+            return self._listing
+        assert self.cached
+        return [file.relative_to(self.cached).as_posix() for file in self.cached.rglob("*") if file.is_file()]
+
+    def fetch(self, *patterns: str) -> Path:
+        """Gives the folder in the hub's cache. Some file must match."""
+        if self._listing is None:
+            assert self.cached
+            return self.cached
+        bar = _late_bar()
+        with self._client() as hub:
+            for name in _matching(self.files, patterns):
+                path = hub.hf_hub_download(self.name, name, tqdm_class=bar, **self.options | self._commit)
+                folder = Path(path).parents[name.count("/")]
+                self._commit = {"revision": folder.name}
+        return folder
+
+    def chosen_gguf(self) -> str | None:
+        """A repository without safetensors gives its only GGUF file."""
+        ggufs = [name for name in self.files if name.endswith(".gguf")]
+        if self.gguf is None:
+            return None if weights_among(self.files) else _only(ggufs, self.name)
+        if self.gguf not in ggufs:
+            choices = f"its GGUF files are {', '.join(_choices(ggufs))}" if ggufs else "it has no GGUF file"
+            raise CheckpointError(f"{self.name} has no file {self.gguf}; {choices}")
+        return self.gguf
+
+    def download(self) -> Path:
+        if file := self.chosen_gguf():
+            return self.fetch(_SHARD.sub(r"-*\1", glob.escape(file))) / file
+        if not weights_among(self.files):
+            raise CheckpointError(f"{self.name} has no .safetensors or .gguf weights; pickles are not read")
+        return self.fetch(*SETTINGS_FILES, *WEIGHT_FILES, "adapter_model.safetensors")

@@ -1,24 +1,24 @@
-"""Finds the tensors of safetensors files. The library itself maps whole files, and has no NumPy bfloat16."""
+"""Finds the tensors of safetensors files.
+
+The library reads and checks the headers, but not the values: its mapped slices keep the whole file in the
+process, its unmapped ones read a whole tensor for each slice, and it gives NumPy no 8-bit floats.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
+
+import safetensors
 
 from tegula.errors import CheckpointError
-from tegula.quant.files import (
-    JSON_LIMIT,
-    are_sizes,
-    check_extents,
-    faulty,
-    opened,
-    parse_json,
-    read_json,
-    siblings,
-)
+from tegula.quant.files import LocalFile, are_sizes, faulty, read_json, siblings
 from tegula.quant.formats.base import dtype_named
 from tegula.quant.stored import Stored
 
+WHOLE = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
 _DTYPES = {
     "BOOL": "bool",
@@ -32,50 +32,87 @@ _DTYPES = {
 }
 
 
-def read_file(path: Path) -> dict[str, Stored]:
-    with opened(path) as (file, size):
-        length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, JSON_LIMIT):
-            raise CheckpointError(
-                f"{path} is truncated, or neither safetensors nor GGUF: "
-                f"its header claims {length} bytes, and the file has {size}"
-            )
-        header = parse_json(file.read(length), f"the header of {path}")
-    header.pop("__metadata__", None)
-    tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in header.items()}
-    check_extents(tensors.values(), size)
-    return tensors
+class Contents(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
 
 
-def _tensor(path: Path, name: str, entry: Any, origin: int) -> Stored:
-    match entry:
-        case {"dtype": str(dtype), "shape": shape, "data_offsets": [int(start), int(stop)]} if (
-            are_sizes(shape) and start >= 0
-        ):
-            if dtype not in _DTYPES:
-                raise CheckpointError(f"{path}: tensor {name!r} has the unsupported dtype {dtype!r}")
-            tensor = Stored(path, name, origin + start, tuple(shape), dtype_named(_DTYPES[dtype]))
-            if tensor.nbytes != stop - start:
-                raise faulty(
-                    tensor, f"{dtype} of shape {shape} takes {tensor.nbytes} bytes, not {stop - start}"
-                )
-            return tensor
-    raise CheckpointError(f"{path}: tensor {name!r} needs a dtype, a shape and two offsets in the header")
+def read_file(path: Path) -> Contents:
+    file, tensors, offset = LocalFile(path), {}, 0
+    try:
+        with safetensors.safe_open(path, "np", backend="pread") as header:
+            entries = {name: header.get_slice(name) for name in header.offset_keys()}
+            metadata = header.metadata() or {}
+            described = {name: (entry.get_dtype(), entry.get_shape()) for name, entry in entries.items()}
+    except (safetensors.SafetensorError, OSError) as error:
+        problem = " ".join(str(error).split())
+        raise CheckpointError(f"{path} is damaged, or neither safetensors nor GGUF: {problem:.300}") from None
+    for name, (dtype, shape) in described.items():
+        if dtype not in _DTYPES or not are_sizes(shape):
+            raise CheckpointError(f"{path}: tensor {name!r} has the unsupported dtype {dtype!r} or shape")
+        tensors[name] = Stored(file, name, offset, tuple(shape), dtype_named(_DTYPES[dtype]))
+        offset += tensors[name].nbytes
+    # The library has made sure that the tensors follow one another to the end of the file.
+    for tensor in tensors.values():
+        tensor.offset += file.size - offset
+    return Contents(dict(sorted(tensors.items())), metadata)
 
 
-def read_folder(folder: Path) -> dict[str, Stored]:
-    homes = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
-    shards = sorted({folder / shard for shard in homes.values()}) or _unlisted_shards(folder)
-    tensors: dict[str, Stored] = {}
+def read_folder(folder: Path, config: dict[str, Any]) -> Contents:
+    shards, homes = choose_shards(folder, config, [file.name for file in folder.glob("*.safetensors")])
+    if not shards:
+        pickled = [
+            file for suffix in ("bin", "pt", "pth", "ckpt") for file in sorted(folder.glob(f"*.{suffix}"))
+        ]
+        hint = f"; {pickled[0].name} is a pickle, which could run code, so convert it" if pickled else ""
+        raise CheckpointError(f"{folder} has no .safetensors or .gguf file{hint}")
+    if not homes:
+        siblings(folder / shards[0])  # Names a missing one.
+    tensors, metadata = dict[str, Stored](), dict[str, str]()
     for shard in shards:
-        for name, tensor in read_file(shard).items():
+        if homes and not (folder / shard).exists():
+            example = next(name for name, home in homes.items() if home == shard)
+            raise CheckpointError(f"the shard {folder / shard} is missing; it holds tensor {example!r}")
+        contents = read_file(folder / shard)
+        metadata |= contents.metadata
+        for name, tensor in contents.tensors.items():
             if name in tensors and name not in homes:
                 raise faulty(tensor, f"it is also in {tensors[name].path.name}")
-            if name not in homes or folder / homes[name] == shard:
+            if homes.get(name, shard) == shard:
                 tensors[name] = tensor
     if lost := next((name for name in homes if name not in tensors), None):
         raise CheckpointError(f"{folder / homes[lost]} lacks tensor {lost!r}, which {INDEX} puts there")
-    return tensors
+    return Contents(tensors, metadata)
+
+
+def choose_shards(
+    folder: Path, config: dict[str, Any], files: Collection[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Which of a folder's files hold the model, and the file in which an index puts each tensor.
+
+    As in transformers, a file that the config names comes first, and a whole file comes before an index.
+    """
+    index = folder / INDEX
+    if (named := config.get("transformers_weights")) is not None:
+        if not (isinstance(named, str) and _is_inside(named)):
+            raise CheckpointError(f"{folder}: transformers_weights names {named!r:.100}, outside the folder")
+        if not named.endswith(".json"):
+            return [named], {}
+        index, files = folder / named, ()
+    homes = _read_index(index) if named or index.exists() else {}
+    if WHOLE in files and WHOLE not in homes.values():
+        return [WHOLE], {}
+    others = sorted(name for name in files if not name.startswith(".") and name != ADAPTER)
+    shards = [name for name in others if name.startswith("model")]
+    # An index that names none of the shards is left from another copy.
+    if homes and not (shards and set(shards).isdisjoint(homes.values())):
+        return sorted(set(homes.values())), homes
+    return shards or others or [ADAPTER] * (ADAPTER in files), {}
+
+
+def _is_inside(name: str) -> bool:
+    """The name is checked, not its target: the hub's cache is made of links. Windows knows both slashes."""
+    return not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts and name.isprintable()
 
 
 def _read_index(index: Path) -> dict[str, str]:
@@ -83,22 +120,6 @@ def _read_index(index: Path) -> dict[str, str]:
     if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
         raise CheckpointError(f"{index} needs a `weight_map` from tensor names to file names")
     for shard, name in {shard: name for name, shard in reversed(homes.items())}.items():
-        # The name is checked, not its target: the hub's cache is made of links. Windows knows both slashes.
-        if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts or not shard.isprintable():
+        if not _is_inside(shard):
             raise CheckpointError(f"{index} puts tensor {name!r} in {shard!r}, which is outside the folder")
-        if not (index.parent / shard).exists():
-            raise CheckpointError(f"the shard {index.parent / shard} is missing; it holds tensor {name!r}")
     return homes
-
-
-def _unlisted_shards(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    shards = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("[!.]*.safetensors"))
-    if not shards:
-        pickled = [
-            file for suffix in ("bin", "pt", "pth", "ckpt") for file in sorted(folder.glob(f"*.{suffix}"))
-        ]
-        hint = f"; {pickled[0].name} is a pickle, which could run code, so convert it" if pickled else ""
-        raise CheckpointError(f"{folder} has no .safetensors or .gguf file{hint}")
-    return sorted({*shards, *siblings(shards[0])})

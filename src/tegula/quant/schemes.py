@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,9 @@ Take: TypeAlias = Callable[[str], Stored]
 
 _STATE = ".quant_state.bitsandbytes__"
 _STATE_LIMIT = 1 << 16
+_BITSANDBYTES_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_ROTATIONS = ("hadamard_config", "rotation_config", "transform_config")
+"""Weights that were rotated before they were rounded need their inputs rotated too."""
 
 
 class Scheme(NamedTuple):
@@ -49,6 +52,8 @@ def scheme_of(config: Mapping[str, Any], path: Path) -> Scheme:
             f"{path}: the quantization scheme {method[:60]!r} is unsupported; "
             "Tegula reads MLX affine, 4-bit bitsandbytes and 4-bit GEMM AWQ"
         )
+    if key := next(filter(settings.get, _ROTATIONS), None):
+        raise CheckpointError(f"{path}: Tegula does not apply the quantization setting {key!r}")
     return Scheme(method, settings)
 
 
@@ -160,3 +165,17 @@ def find_layers(tensors: Mapping[str, Stored], scheme: Scheme) -> dict[str, Laye
         ):
             raise faulty(tensor, "it holds codes, but no quant state says how to read them")
     return left | layers
+
+
+def layer_names(names: Collection[str]) -> set[str]:
+    """The names that `find_layers` gives for a sound checkpoint, from the stored names alone."""
+
+    def owner(name: str) -> str:
+        layer, _, part = name.rpartition(".")
+        if _STATE in name or (part in _BITSANDBYTES_PARTS and layer in names):
+            return name.partition(_STATE)[0] if _STATE in name else layer
+        is_awq = part in ("qweight", "qzeros", "scales") and f"{layer}.qweight" in names
+        is_mlx = part in ("scales", "biases") and f"{layer}.weight" in names
+        return f"{layer}.weight" if is_awq or is_mlx else name
+
+    return set(map(owner, names))

@@ -5,25 +5,36 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tegula.compiler.semantics import Array
-from tegula.errors import CheckpointError
 
 PIECE_BYTES = 1 << 19
 STRIPE_BYTES = 1 << 22
 
 
+class File(Protocol):
+    path: Path
+    size: int
+
+    def read_into(self, buffer: memoryview, offset: int, what: str) -> None:
+        """Fills the whole buffer, or raises an error that speaks of `what`."""
+
+
 @dataclass
 class Stored:
-    path: Path
+    file: File
     name: str
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     _stripe: tuple[int, Array] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def nbytes(self) -> int:
@@ -38,16 +49,7 @@ class Stored:
 
     def read(self) -> Array:
         array = np.empty(self.shape, self.dtype)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                count = file.readinto(array.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise CheckpointError(
-                f"{self.path}: cannot read tensor {self.name!r}: {error.strerror}"
-            ) from None
-        if count != array.nbytes:
-            raise CheckpointError(f"{self.path} is truncated: it ends inside tensor {self.name!r}")
+        self.file.read_into(array.reshape(-1).view(np.uint8).data, self.offset, f"tensor {self.name!r}")
         return array
 
     def __getitem__(self, rows: slice) -> Array:

@@ -1,28 +1,36 @@
 """Loads a checkpoint into a transformers model. Quantized weights stay packed, in their own format."""
 
+import copy
+import fnmatch
+import functools
+import importlib.util
 import os
 import re
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import torch
 import transformers
 
-from tegula import quant
-from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError, TegulaWarning
+from tegula.checkpoints import ModelFiles, Tensor, open_model
+from tegula.checkpoints.folders import ADAPTER_CONFIG, FolderModel, check_settings
+from tegula.checkpoints.model_files import refuse_unused, unapplied
+from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError
 from tegula.quant import Checkpoint
-from tegula.quant.files import read_json
+from tegula.quant.checkpoint import config_in, is_gguf
 from tegula.quant.gguf_vocabulary import Vocabulary
-from tegula.quant.locate import HUB_FILES, locate
-from tegula.torch import gguf_models, layers, quantizer, quantizing
+from tegula.quant.locate import PICKLES, Repository, find, weights_among
+from tegula.quant.safetensors_file import WHOLE, choose_shards
+from tegula.torch import checkpoint_states as states
+from tegula.torch import quantizer, quantizing, transformers_internals
 from tegula.torch.acceleration import accelerate
-from tegula.torch.packed import as_tensor, is_packed
+from tegula.torch.packed import is_packed
 
-_MLX_EXPERTS = re.compile(r"(.*)\.switch_mlp\.(gate|up|down)_proj\.weight")
-_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)[/:](\w[\w./-]*\.gguf)")
+_OWNERLESS_NAME = re.compile(r"\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)", re.ASCII)
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_FILE_OPTIONS = ("variant", "key_mapping")
+"""With these, only transformers knows which tensors it takes."""
 _QUANTIZATION_KEYS = ("quantization", "quantization_config")
 
 
@@ -45,29 +53,169 @@ def from_pretrained(
     # transformers then lists what is wrong, for `_check_whole`.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     name, source = os.fspath(name_or_path), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    path = _find(
-        os.path.join(name, options.pop("gguf_file")) if "gguf_file" in options else name_or_path, source
-    )
-    folder = path if path.is_dir() else path.parent
-    is_gguf = path.is_file() and path.suffix not in (".safetensors", ".json")
-    settings = None if is_gguf else _quantization_of(folder)
-    if not is_gguf and (settings is None or settings.get("quant_method") == quantizer.METHOD):
-        loader = _class_for(_config(folder), model_class)
-        model, problems = loader.from_pretrained(
-            folder if os.path.exists(name) else name, **source, **options
-        )
+    given = os.path.join(name, file) if (file := options.pop("gguf_file", None)) else name_or_path
+    is_ownerless = given == name and _OWNERLESS_NAME.fullmatch(name) and not os.path.exists(name)
+    found = Repository(name, None, source) if is_ownerless else find(given, **source)
+    if folder := _left_to_transformers(found, options):
+        model = _load_by_transformers(found, folder, model_class, source | options)
     else:
-        checkpoint = quant.load(path)
-        config = gguf_models.read_config(checkpoint) if is_gguf else _config(folder, *_QUANTIZATION_KEYS)
-        model, problems = _from_checkpoint(checkpoint, config, _class_for(config, model_class), options)
-        if not is_gguf and model.can_generate() and (folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        if is_gguf and model.can_generate():
-            _stop_as_llama_cpp(model.generation_config, checkpoint)
-        model.config.name_or_path = model.name_or_path = name
-    _check_whole(path, model, problems, has_new_head=model_class is not None)
+        plan = functools.partial(_plan, asked=model_class, options=options)
+        model = plan(open_model(found, plan)).load()
+    model.config.name_or_path = model.name_or_path = name
     quantizing.announce(accelerate(model, quantize))
     return model
+
+
+def _left_to_transformers(found: Path | Repository, options: dict[str, Any]) -> Path | None:
+    """The folder with the config, if the weights are pickles, our own records or a variant."""
+    if isinstance(found, Path):
+        if is_gguf(found):
+            return None
+        folder = found if found.is_dir() else found.parent
+        files = [file.name for file in folder.glob("*")]
+    elif found.gguf or "config.json" not in (files := found.files):
+        return None
+    else:
+        folder = found.fetch("config.json", ADAPTER_CONFIG)
+    config = config_in(folder)
+    settings = config.get("quantization_config")
+    if settings or config.get("quantization"):
+        return (
+            folder
+            if isinstance(settings, dict) and settings.get("quant_method") == quantizer.METHOD
+            else None
+        )
+    is_pickled = fnmatch.filter(files, PICKLES) and (
+        options.get("use_safetensors") is False or not weights_among(files)
+    )
+    is_named = isinstance(found, Repository) and "transformers_weights" in config
+    return folder if is_pickled or is_named or any(map(options.get, _FILE_OPTIONS)) else None
+
+
+def _load_by_transformers(found: Path | Repository, folder: Path, asked: Any, options: dict[str, Any]) -> Any:
+    """The names of the tensors are known only afterwards."""
+    check_settings(settings := config_in(folder), folder / "config.json")
+    if settings.get("rope_traditional"):
+        raise unapplied(folder / "config.json", "rope_traditional", True)
+    if (folder / ADAPTER_CONFIG).exists():
+        _need_peft(folder)
+    config = _config(folder)
+    model_class = _class_for(config, asked)
+    model, problems = model_class.from_pretrained(
+        folder if isinstance(found, Path) else found.name, **options
+    )
+    _check_whole(folder, model, problems, has_new_head=asked is not None)
+    if problems["unexpected_keys"]:
+        _refuse_unused(folder, problems["unexpected_keys"], model, config, asked)
+    return model
+
+
+def _need_peft(folder: Path) -> None:
+    if importlib.util.find_spec("peft") is None:  # transformers would leave the adapter out.
+        raise CheckpointError(f"{folder} has an adapter, {ADAPTER_CONFIG}; install peft to apply it")
+
+
+def _refuse_unused(path: Path, names: Any, skeleton: Any, config: Any, asked: Any) -> None:
+    """The caller may ask for less than the checkpoint's own model, by a class or by options."""
+    unused = states.unused_by(skeleton, names)
+    if asked is not None or not config.architectures:
+        unused -= states.other_heads(skeleton, unused)
+    if unused:
+        unused &= states.unused_by(states.skeleton_of(_class_for(config, None), config, path), names)
+    refuse_unused(path, unused)
+
+
+@dataclass
+class _Plan:
+    files: ModelFiles
+    tensors: dict[str, Tensor]
+    skeleton: Any
+    """The model that `tensors` fit."""
+    config: Any
+    model_class: Any
+    has_new_head: bool
+    options: dict[str, Any]
+
+    def load(self) -> Any:
+        files, options = self.files, dict(self.options)
+        folder = files.folder if isinstance(files, FolderModel) else None
+        adapter = {"adapter_name": options.pop("adapter_name", None)}
+        if _is_as_transformers_writes(files):
+            model, problems = self.model_class.from_pretrained(folder, **options)
+        else:
+            state = states.read_state(files, self.tensors, self.skeleton, is_gguf=folder is None)
+            fields = _config_fields(self.config, options)
+            options = {name: value for name, value in options.items() if name not in (*fields, "config")}
+            model, problems = self.model_class.from_pretrained(
+                None, config=self.config, state_dict=state, **options
+            )
+            for parameter in filter(is_packed, model.parameters()):
+                parameter.requires_grad_(False)
+            if model.can_generate() and "generation_config" not in options:
+                if folder is None:
+                    _stop_as_llama_cpp(model.generation_config, files.checkpoint)
+                elif (folder / "generation_config.json").exists():
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        _check_whole(files.path, model, problems, has_new_head=self.has_new_head)
+        if files.adapter:
+            loading = model.load_adapter(
+                str(files.adapter), **adapter, dtype=model.dtype, ignore_mismatched_sizes=True
+            )
+            problems = loading.to_dict()
+            _check_whole(files.adapter / ADAPTER_CONFIG, model, problems, has_new_head=False)
+            refuse_unused(files.adapter / ADAPTER_CONFIG, problems["unexpected_keys"])
+        return model
+
+
+def _is_as_transformers_writes(files: ModelFiles) -> bool:
+    """transformers then maps the files itself, which saves a copy."""
+    if not isinstance(files, FolderModel) or files.is_from_mlx or files.adapter or not files.path.is_dir():
+        return False
+    is_plain = not any(map(files.config.get, (*_QUANTIZATION_KEYS, "rope_traditional")))
+    names = [file.name for file in files.path.glob("*.safetensors")]
+    shards, index = choose_shards(files.path, files.config, names)
+    return is_plain and (shards == [WHOLE] or bool(index and WHOLE not in names))
+
+
+def _config_fields(config: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "dtype" and hasattr(config, name)}
+
+
+def _plan(files: ModelFiles, asked: Any, options: dict[str, Any]) -> _Plan:
+    """Accounts for every tensor of the checkpoint, and reads none."""
+    own = _config(files.folder) if isinstance(files, FolderModel) else _gguf_config(files)
+    for each in (own, own.get_text_config()):
+        for name in (*_QUANTIZATION_KEYS, "rope_traditional", "transformers_weights"):
+            vars(each).pop(name, None)
+    given = options.get("config")
+    config = copy.deepcopy(given if isinstance(given, transformers.PreTrainedConfig) else own)
+    config.update(_config_fields(config, options))
+    model_class = _class_for(config, asked)
+    if files.adapter:
+        _need_peft(files.adapter)
+        if files.config.get("rope_traditional"):  # The adapter's rows would have to be reordered too.
+            raise unapplied(files.config_path, "rope_traditional", True)
+    # A skeleton settles on implementations in its config, which the options may ask to differ.
+    if isinstance(files, FolderModel):
+        skeleton, tensors = states.skeleton_of(model_class, copy.deepcopy(config), files.path), files.tensors
+        _refuse_unused(files.path, tensors, skeleton, own, asked)
+    else:
+        skeleton = states.skeleton_of(_class_for(own, None), own, files.path)
+        tensors = states.select_from_gguf(files, skeleton)
+    return _Plan(files, tensors, skeleton, config, model_class, asked is not None, options)
+
+
+def _gguf_config(files: ModelFiles) -> Any:
+    try:
+        return transformers.AutoConfig.for_model(**copy.deepcopy(files.config), dtype=torch.float32)
+    except Exception as error:  # Its validators' errors have no common base.
+        raise CheckpointError(
+            f"{files.path}: transformers refuses its settings: {_one_line(error)}"
+        ) from None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).strip().split("\n\n")[0].split())
 
 
 def _stop_as_llama_cpp(settings: Any, checkpoint: Checkpoint) -> None:
@@ -81,43 +229,11 @@ def _stop_as_llama_cpp(settings: Any, checkpoint: Checkpoint) -> None:
     settings.suppress_tokens = sorted(vocabulary.suppressed_ids) or None
 
 
-def _find(name: str | os.PathLike[str], source: dict[str, Any]) -> Path:
-    """A local file or folder. Of a model on the hub that transformers will load, just the config."""
-    if not isinstance(name, str) or os.path.exists(os.path.expanduser(name)):
-        return locate(name)
+def _config(folder: Path) -> Any:
     try:
-        if match := _HUB_GGUF.fullmatch(name):
-            pattern = re.sub(r"-\d{5}(?=-of-\d{5})", "-*", match[2])
-            return Path(hub.snapshot_download(match[1], allow_patterns=[pattern], **source), match[2])
-        config = Path(hub.hf_hub_download(name, "config.json", **source))
-        if _quantization_of(config.parent) is None:
-            return config
-        return Path(hub.snapshot_download(name, allow_patterns=list(HUB_FILES), **source))
-    except Exception as error:  # The client's errors have no common base.
-        if source:
-            raise CheckpointError(
-                f"{name} does not exist here, and the hub did not give it: {error}"
-            ) from error
-    # It may be a repository of one GGUF file. If not, this says what is wrong.
-    return locate(name)
-
-
-def _quantization_of(folder: Path) -> dict[str, Any] | None:
-    settings = next(filter(None, map(read_json(folder / "config.json").get, _QUANTIZATION_KEYS)), None)
-    if not isinstance(settings, dict | None):
-        raise CheckpointError(f"{folder}: the quantization config must be an object, got {settings!r:.60}")
-    return settings
-
-
-def _config(folder: Path, *dropped: str) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except ValueError as error:
-        raise CheckpointError(f"{folder}: {str(error).strip().partition(chr(10))[0]}") from None
-    for each in (config, config.get_text_config()):
-        for name in dropped:
-            vars(each).pop(name, None)
-    return config
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators' errors have no common base.
+        raise CheckpointError(f"{folder}: {_one_line(error)}") from None
 
 
 def _class_for(config: Any, asked: Any) -> Any:
@@ -128,64 +244,14 @@ def _class_for(config: Any, asked: Any) -> Any:
             return found
         kinds = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
         autos = [getattr(transformers, kind) for kind in kinds]
-        asked = next((auto for auto in autos if type(config) in auto._model_mapping), autos[-1])
+        asked = next((x for x in autos if transformers_internals.model_class_of(x, config)), autos[-1])
     if not hasattr(asked, "from_pretrained"):
         raise ArgumentTypeError(f"`model_class` must be a model class of transformers, got {asked!r}")
-    if not hasattr(asked, "_model_mapping"):
+    if not transformers_internals.is_auto_class(asked):
         return asked
-    if type(config) not in asked._model_mapping:
+    if (found := transformers_internals.model_class_of(asked, config)) is None:
         raise CheckpointError(f"{asked.__name__} has no model of the type {config.model_type!r}")
-    return transformers.models.auto.auto_factory._get_model_class(config, asked._model_mapping)
-
-
-def _from_checkpoint(checkpoint: Checkpoint, config: Any, model_class: Any, options: Any) -> Any:
-    if checkpoint.metadata and not gguf_models.stays_packed(checkpoint):
-        path = checkpoint.path
-        message = f"{path} is expanded to floats, since its family's weights are not kept packed yet"
-        warnings.warn(message, TegulaWarning, stacklevel=3)
-        settings = transformers.GgufConfig(dequantize=True)
-        return model_class.from_pretrained(
-            path.parent, gguf_file=path.name, quantization_config=settings, **options
-        )
-    with torch.device("meta"):
-        skeleton = model_class(config)
-    if checkpoint.metadata:
-        state = gguf_models.read_state(checkpoint, skeleton)
-        config.dtype = config.dtype or torch.float32
-    else:
-        state = _read_state(checkpoint, skeleton)
-    # The skeleton has settled on implementations, which the options may ask to differ.
-    config._attn_implementation = config._experts_implementation = None
-    fields = {name: options.pop(name) for name in list(options) if name != "dtype" and hasattr(config, name)}
-    config.update(fields)
-    model, problems = model_class.from_pretrained(None, config=config, state_dict=state, **options)
-    for parameter in filter(is_packed, model.parameters()):
-        parameter.requires_grad_(False)
-    return model, problems
-
-
-def _read_state(checkpoint: Checkpoint, skeleton: Any) -> dict[str, torch.Tensor]:
-    """Quantizers store every layer as `[N, K]`, also one that the model keeps the other way round."""
-    prefix = f"{skeleton.base_model_prefix}."
-    transposed = {
-        f"{name.removeprefix(prefix)}.weight"
-        for name, module in skeleton.named_modules()
-        if isinstance(module, layers.transposed_linear_class())
-    }
-    state = {}
-    for name in checkpoint:
-        if not (match := _MLX_EXPERTS.fullmatch(name)):
-            tensor = as_tensor(checkpoint[name])
-            state[name] = (
-                tensor.t() if is_packed(tensor) and name.removeprefix(prefix) in transposed else tensor
-            )
-        elif match[2] == "down":
-            state[f"{match[1]}.experts.down_proj"] = as_tensor(checkpoint[name])
-        elif match[2] == "gate" and (up := f"{match[1]}.switch_mlp.up_proj.weight") in checkpoint:
-            state[f"{match[1]}.experts.gate_up_proj"] = torch.cat(
-                [as_tensor(checkpoint[x]) for x in (name, up)], 1
-            )
-    return state
+    return found
 
 
 def _check_whole(path: Path, model: Any, problems: Any, *, has_new_head: bool) -> None:

@@ -4,7 +4,7 @@ Importing this module does not import transformers.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -24,11 +24,6 @@ def experts_implementation(config: Any) -> Any:
 
 def set_experts_implementation(config: Any, name: str | None) -> None:
     config._experts_implementation_internal = name
-
-
-def forget_implementations(config: Any) -> None:
-    """Leaves the choice to the next model that is built, in sub-configs too."""
-    config._attn_implementation = config._experts_implementation = None
 
 
 def uses_attention_interface(model: Any) -> bool:
@@ -103,3 +98,28 @@ def model_class_of(auto_class: Any, config: Any) -> Any:
 
     mapping = auto_class._model_mapping
     return auto_factory._get_model_class(config, mapping) if type(config) in mapping else None
+
+
+def ignored_tensors(model: Any) -> Collection[str]:
+    """Patterns for the stored tensors that the model's authors know it does not need."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def parameter_names(model: Any, stored: Iterable[str]) -> dict[str, str | None]:
+    """Where loading would put each stored tensor. None if nowhere, or if another tensor goes there first."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    changes, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings, converters = (
+        [x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    targets: dict[str, str | None] = {}
+    taken = set()
+    for name in sorted(stored, key=lambda name: name not in state):
+        target, converter = rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, converter = name, None
+        targets[name] = target if target in state and (converter or target not in taken) else None
+        taken.add(target)
+    return targets

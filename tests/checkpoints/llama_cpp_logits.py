@@ -1,0 +1,11 @@
+"""python llama_cpp_logits.py FILE ID... saves llama.cpp's logits as FILE.npy."""
+
+import sys
+
+import llama_cpp
+import numpy as np
+
+path, *ids = sys.argv[1:]
+model = llama_cpp.Llama(path, n_ctx=64, n_threads=1, n_threads_batch=1, logits_all=True, type_k=0, type_v=0)
+model.eval(list(map(int, ids)))
+np.save(f"{path}.npy", model.scores[: len(ids)])

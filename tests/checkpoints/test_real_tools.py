@@ -1,0 +1,65 @@
+"""Against llama.cpp, and on the files that its converter writes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints import families
+from checkpoints.test_gguf import write
+from llm import tiny
+from llm.test_real_text import tool
+from llm.tiny import relative_error
+
+from tegula import llm
+from tegula.torch import PackedTensor, from_pretrained
+
+pytestmark = pytest.mark.full
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    subprocess.run([sys.executable, HERE / "families.py", tool("llama-source"), folder], check=True)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:.*expanded")
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_converted_family_gives_the_logits_of_the_original(converted, name):
+    expected = families.logits(families.make(name))
+    exact, rounded = (from_pretrained(converted / f"{name}-{kind}.gguf") for kind in families.KINDS)
+    assert relative_error(families.logits(exact), expected) < 1e-4
+    assert any(isinstance(x, PackedTensor) for x in rounded.parameters())
+    assert relative_error(families.logits(rounded), expected) < 0.2  # A router may choose otherwise.
+    if name.partition("-")[0] in llm.config.FAMILIES:
+        found = llm.load(converted / f"{name}-ALL_F32.gguf").logits(families.IDS[0])
+        assert relative_error(found, expected.numpy()) < 1e-4
+
+
+YARN = {
+    "rope__scaling__type": "yarn",
+    "rope__scaling__factor": 4.0,
+    "rope__scaling__original_context_length": 16,
+}
+SCALES = {f"{name}.scale": np.float32([0.125]) for name in ("blk.0.attn_q", "blk.1.ffn_up", "output")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensors": SCALES},
+        {"rope__scaling__attn_factor": 0.878},
+        {"rope__scaling__attn_factor": 0.878} | YARN,
+        {"rope__scaling__factor": 3.0, "tensors": {"rope_freqs.weight": np.arange(1, 9, dtype=np.float32)}},
+    ],
+    ids=["scales", "factor", "yarn", "divisors"],
+)
+def test_the_logits_are_llama_cpp_s(logits_of, tmp_path, options):
+    path = write(tiny.make(attention_bias=True), tmp_path, **options)
+    script = [tool("llama-python"), HERE / "llama_cpp_logits.py", path, *map(str, tiny.IDS)]
+    subprocess.run(script, check=True, capture_output=True)
+    assert relative_error(logits_of(path), np.load(f"{path}.npy")) < 1e-3
