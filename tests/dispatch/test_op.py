@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -280,3 +281,18 @@ def test_any_dlpack_producer_gets_its_own_kind_back(toy, add_):
 def test_a_numpy_kernel_cannot_be_captured(toy):
     with pytest.raises(TegulaError, match="the kernel k of double cannot be captured"), tegula.capture():
         toy.add("k").op(X)
+
+
+def test_several_outputs_are_a_named_tuple_that_serves_as_the_next_out(totals, need):
+    first = totals(X, True)
+    assert (first.all, first.rows.tolist()) == (66, [6, 22, 38]) and totals(X).rows is None
+    assert pickle.loads(pickle.dumps(first)).all == 66
+    counts = set()
+    for _ in range(3):
+        results = totals(X, True)
+        assert totals(2 * X, True, out=results) is results and results.all == 132
+        counts.add(len(totals.definition.plans))
+    assert len(counts) == 1
+    x = need.module("torch").ones(2, 3, requires_grad=True)
+    totals(x).all.backward()
+    assert x.grad.tolist() == [[1] * 3] * 2

@@ -1,4 +1,5 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,53 @@ def test_the_file_is_found_in_the_config_folder_or_by_a_variable(toy, tmp_path, 
 def test_a_stored_version_1_file_loads(toy):
     dispatch.load_overrides(Path(__file__).parent / "stored/overrides-v1.yaml")
     assert (toy.runs(ROW), toy.runs(X)) == ("reference", "file")
+
+
+def test_an_override_for_the_process_reaches_every_thread_beneath_any_block(toy):
+    assert toy.runs() == "usual"
+    try:
+        dispatch.set_override("double.row", "variable")
+        dispatch.set_override(toy.op, "file")
+        with ThreadPoolExecutor(1) as pool:
+            assert [pool.submit(toy.runs, x).result() for x in (X, ROW)] == ["file", "variable"]
+        with dispatch.override("double", "block"):
+            assert toy.runs(ROW) == "block"
+    finally:
+        dispatch.set_override("double.row", None)
+        dispatch.set_override("double", None)
+    assert toy.runs() == toy.runs(ROW) == "usual"
+
+
+@pytest.mark.parametrize(
+    ("content", "winner"),
+    [
+        ("double: {solution: theirs}", "steady"),
+        ("double: {kernel: theirs}", "theirs"),
+        ("double: {objective: latency}", "fastest"),
+        ("double: {solution: theirs, objective: latency}", "nimble"),
+        ("version: 1\noverrides:\n  double.rows:\n    Objective: latency\n    solution: theirs", "nimble"),
+        ("overrides:\n  double:\n    rows: {solution: theirs, objective: latency}\n    row: file", "nimble"),
+        ("overrides:\n  double: file", "file"),
+        ("overrides:\n", "usual"),
+    ],
+)
+def test_a_file_may_give_a_solution_and_an_objective_together(toy, load, content, winner):
+    toy.add("theirs", band="portable").add("fastest", band="portable", cost=seconds(0))
+    toy.add("steady", solution="theirs").add("nimble", solution="theirs", band="portable", cost=seconds(1e-9))
+    load(content)
+    assert toy.runs() == winner
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("double:\n  kernel: file\n  solution: plugin", "line 3: double is already set to file"),
+        ("double:\n  objective: file", "line 2: unknown objective for double 'file'"),
+        ("double:\n  solution: plugn", "did you mean 'plugin'"),
+        ("double:\n  rows:\n    solutoin: plugin", "line 3: unknown regime of double 'rows.solutoin'"),
+        ("double: &loop\n  rows: *loop", "expected one name"),
+    ],
+)
+def test_a_bad_entry_of_several_fields_is_an_error(toy, load, content, message):
+    with pytest.raises(TegulaError, match=message):
+        load(content)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from dispatch.toys import X
@@ -93,3 +94,26 @@ def test_a_block_does_not_reach_another_task(toy, block):
 
     within, without = asyncio.run(both())
     assert within != without == "fine"
+
+
+def test_a_policy_for_the_process_reaches_every_thread_beneath_any_block(toy):
+    before = dispatch.select(toy.op, X)
+    assert toy.runs() == "fine"
+    try:
+        dispatch.set_policy(op="double", max_error=0)
+        dispatch.set_policy(max_error=0.1)
+        dispatch.set_policy(strict=True)
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(toy.runs).result() == "rough"
+        with dispatch.policy(max_error=1e-6):
+            assert toy.runs() == "fine" and dispatch.current_policy().strict
+        dispatch.set_policy(op="double", accumulate="float64")
+        assert not toy.explain().executable and dispatch.current_policy().accumulate == "float32"
+        assert (before(X) == 2 * X).all()
+        dispatch.set_policy(op="double")
+        with pytest.raises(TegulaError, match="max_error"):
+            dispatch.set_policy(max_error=-1)
+        assert toy.runs() == "rough"
+    finally:
+        dispatch.set_policy()
+    assert toy.runs() == "fine" and dispatch.current_policy() == dispatch.Policy()

@@ -7,7 +7,8 @@ import pytest
 from dispatch.toys import X
 
 from tegula import Spec, TegulaError, dispatch
-from tegula.dispatch import Cost, Receipt
+from tegula.dispatch import Cost, Precision, Receipt
+from tegula.quant import PackedSpec
 
 STORED = (Path(__file__).parent / "stored/receipt-v1.json").read_text()
 
@@ -55,3 +56,30 @@ def test_a_receipt_reads_as_one_line_for_each_candidate():
 def test_a_bad_receipt_is_an_error(text, message):
     with pytest.raises(TegulaError, match=message):
         Receipt.from_json(text)
+
+
+def test_a_receipt_gives_the_code_that_best_says_why_a_call_cannot_run(toy):
+    toy.add("half", dtypes={"x": "float16"}).add("rough", precision=Precision(max_relative=0.1))
+    assert toy.explain().rejection_code is None
+    assert toy.explain(X[0]).rejection_code == "bad_dimensions"
+    assert toy.explain(kernel="half").rejection_code == "unsupported_dtype"
+    with dispatch.policy(strict=True):
+        fields = json.loads(toy.explain().to_json())
+    assert fields.pop("rejection_code") == "insufficient_precision"
+    del fields["request"]  # As an earlier release stored it.
+    assert Receipt.from_json(json.dumps(fields)).rejection_code == "insufficient_precision"
+
+
+@pytest.mark.parametrize("weight", [PackedSpec((64, 256), "q4_0"), PackedSpec((64, 256), "affine", bits=7)])
+def test_a_stored_request_can_be_asked_on_another_machine(weight):
+    x, arm = Spec((1, 256), "bfloat16"), dispatch.Platform.of_cpu("neoverse-n1")
+    with dispatch.policy(max_error=1e-2):
+        text = dispatch.explain("linear", x, weight, platform=dispatch.Platform.of_cpu("znver3")).to_json()
+        expected = dispatch.explain("linear", x, weight, platform=arm)
+    request = json.loads(text)["request"]
+    own, theirs = request["arguments"]["x"], request["arguments"]["weight"]
+    assert (request["op"], request["regime"]) == ("linear", expected.regime)
+    assert (own["shape"], own["dtype"], theirs["format"]) == ([1, 256], "bfloat16", weight.format)
+    assert dispatch.explain(Receipt.from_json(text), platform=arm) == expected
+    with pytest.raises(TegulaError, match="must hold a request"):
+        dispatch.explain(Receipt.from_json(STORED))

@@ -131,3 +131,20 @@ def test_a_strict_policy_forbids_the_fallback_and_lists_every_reason(toy):
         with pytest.raises(NoKernelError, match=r"(?s)reference_forbidden.*k: refused \[unsupported_dtype\]"):
             toy.op(X)
         assert toy.runs(kernel="reference") == "reference"
+
+
+@pytest.mark.parametrize("objective", ["latency", "throughput", "portability", "determinism"])
+def test_a_tag_steers_the_objective_of_its_name(toy, objective):
+    toy.add("usual", cost=seconds(0)).add("tagged", tags=[objective], priority=-1, cost=seconds(1))
+    toy.add("other", tags=["new"], priority=-2, cost=seconds(1))
+    assert (toy.runs(), toy.runs(kernel=objective)) == ("usual", "tagged")
+    assert toy.candidate("usual", kernel=objective).diagnostic == "another is tagged for the objective"
+
+
+def test_an_oracle_may_look_at_the_platform(toy):
+    toy.add("arm").add("others", priority=1)
+    dispatch.register_oracle(toy.op, lambda call, kernel, platform: kernel.name == platform.vendor)
+    chosen = (
+        toy.explain(platform=dispatch.Platform.of_cpu(cpu)).selected for cpu in ("neoverse-n1", "znver3")
+    )
+    assert list(chosen) == ["arm", "others"]

@@ -10,6 +10,8 @@ import tegula.torch
 from tegula import Spec, dispatch, ops, quant
 from tegula.dispatch import Precision, Problem, registry
 from tegula.errors import ArgumentError
+from tegula.runtime import sizes
+from tegula.runtime.tracing import Replayer
 
 pytestmark = pytest.mark.filterwarnings("ignore:falling back to the slow reference")
 
@@ -60,6 +62,15 @@ def test_an_op_that_is_defined_in_one_place_works_everywhere(soft_cap, compiler,
         for y in results:
             torch.testing.assert_close(y, expected(x))
             torch.testing.assert_close(*(torch.autograd.grad(z.square().sum(), x) for z in (y, expected(x))))
+
+    def twice(x, out):
+        soft_cap(soft_cap(x, 3.0), 3.0, out=out)
+
+    replayer = Replayer(twice, dict.fromkeys((0, 1), (sizes.variable("rows"), 20)))
+    for rows in (3, 50):
+        replayer(x := torch.randn(rows, 20), out := torch.empty(rows, 20))
+        torch.testing.assert_close(out, expected(expected(x)))
+    assert [len(program.launches) for program in replayer.programs] == [2]
 
 
 def test_a_reference_alone_gives_gradients_and_settings_need_no_annotations(compiler):
@@ -121,6 +132,8 @@ def test_tuples_of_tensors_and_several_outputs(compiler):
         y, energy = run((a, b))
         torch.testing.assert_close(y, torch.cat([a, b]))
         torch.testing.assert_close(torch.autograd.grad(energy + y.sum(), b)[0], 2 * b + 1)
+    for run in (lambda parts: named(parts).energy, compiler(lambda parts: named(parts).energy)):
+        torch.testing.assert_close(run((a, b)), torch.cat([a, b]).square().sum())
     unnamed = dispatch.define(formula=formula, name="unnamed")(joined)
     assert len(unnamed((a, b))) == 2
     with pytest.raises(ArgumentError, match=r"unnamed gives 2 results.*`outputs="):

@@ -79,6 +79,16 @@ def test_an_export_keeps_its_sizes_open_across_regimes():
     assert module(torch.ones(40, 8, device="meta")).shape == (1, 1, 40, 40)
 
 
+def test_dynamo_holds_a_call_with_out_and_steps_around_one_with_kernel(compiler):
+    x, out = torch.randn(3, 8), torch.empty(3, 8)
+    compiler(lambda: ops.softmax(x, out=out), dynamic=True)()
+    torch.testing.assert_close(out, x.softmax(-1))
+    stepping = torch.compile(lambda: ops.softmax(x + 1, kernel="reference") * 2, backend="eager")
+    torch.testing.assert_close(stepping(), 2 * out)
+    with pytest.raises(Exception, match="a graph holds only op calls on tensors"):
+        compiler(lambda: ops.softmax(x, kernel="reference"))()
+
+
 def test_fake_tensors_give_fake_results_and_the_contract_s_errors():
     ops.softmax(torch.ones(3, 8))
     with FakeTensorMode():

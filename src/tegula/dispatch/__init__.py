@@ -20,7 +20,7 @@ from tegula.dispatch.costs import Cost
 from tegula.dispatch.op import Op
 from tegula.dispatch.overrides import clear_overrides, load_overrides
 from tegula.dispatch.platforms import Platform, Requirement, Roofline, this_platform
-from tegula.dispatch.policies import Policy, current_policy, override, policy
+from tegula.dispatch.policies import Policy, current_policy, override, policy, set_override, set_policy
 from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile, profile
 from tegula.dispatch.receipts import Candidate, Receipt
@@ -73,6 +73,8 @@ __all__ = [
     "register",
     "register_oracle",
     "select",
+    "set_override",
+    "set_policy",
     "this_platform",
     "tune",
     "unregister",

@@ -30,7 +30,7 @@ from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile
 from tegula.dispatch.receipts import Receipt
-from tegula.dispatch.registry import Band, Definition, Gradient, Kernel, Oracle
+from tegula.dispatch.registry import Band, Definition, Gradient, Kernel
 from tegula.errors import ArgumentError
 from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
@@ -90,7 +90,7 @@ def define(
             return dataclasses.replace(estimate, overhead=50e-6, efficiency=1 / _REFERENCE_SLOWDOWN)
 
         register(
-            definition,
+            own_name,
             name=registry.REFERENCE,
             solution="numpy",
             band="reference",
@@ -102,7 +102,7 @@ def define(
     return decorate
 
 
-def gradient_of(op: Any, *roles: str) -> Callable[[F], F]:
+def gradient_of(op: Op | str, *roles: str) -> Callable[[F], F]:
     """Marks an op, or NumPy code that calls ops, as giving the gradients of these arguments of `op`.
 
     It takes the gradient of the result, or a tuple of them, and then the op's arguments. A parameter `wanted`
@@ -119,7 +119,9 @@ def gradient_of(op: Any, *roles: str) -> Callable[[F], F]:
     return decorate
 
 
-def register(op: Any, *, name: str, band: str | Band = Band.PLUGIN, **declarations: Any) -> Callable[[F], F]:
+def register(
+    op: Op | str, *, name: str, band: str | Band = Band.PLUGIN, **declarations: Any
+) -> Callable[[F], F]:
     """Adds a kernel: a function of the op's arguments, as NumPy arrays or, on a GPU, `DeviceArray`s.
 
     It gives its results, or fills them in if it has a parameter `out`. A configuration arrives as
@@ -157,6 +159,7 @@ def _fields(definition: Definition, declarations: Mapping[str, Any]) -> dict[str
     forms: dict[str, Callable[[Any], Any]] = {
         "dtypes": lambda roles: {role: _kind_names(kinds) for role, kinds in roles.items()},
         "cost": lambda cost: _on_any_platform(_cost_function(cost)),
+        "tags": lambda tags: [tags] if isinstance(tags, str) else tags,
         "accepts": _on_any_platform,
         "also_on": lambda others: {device: _fields(definition, own) for device, own in others.items()},
     }
@@ -175,7 +178,7 @@ def _kind_names(kinds: Any) -> tuple[str, ...]:
     return tuple(kind if isinstance(kind, str) else dtypes.as_dtype(kind).numpy.name for kind in listed)
 
 
-def unregister(op: Any, name: str) -> None:
+def unregister(op: Op | str, name: str) -> None:
     """Removes a kernel."""
     registry.plugins()
     definition = registry.definition_of(op)
@@ -184,14 +187,20 @@ def unregister(op: Any, name: str) -> None:
     definition.invalidate()
 
 
-def register_oracle(op: Any, oracle: Oracle | None) -> None:
-    """Ranks an op's kernels by `oracle(call, kernel)` before all else: higher wins, and None counts as 0."""
+def register_oracle(op: Op | str, oracle: Callable[..., float | None] | None) -> None:
+    """Ranks an op's kernels by `oracle(call, kernel)` before all else: higher wins, and None counts as 0.
+
+    An oracle of three parameters gets the `Platform` too.
+    """
     definition = registry.definition_of(op)
-    definition.oracle = oracle
+    is_whole = (
+        oracle is None or registry.arity(oracle) > 2 or "platform" in inspect.signature(oracle).parameters
+    )
+    definition.oracle = oracle if is_whole else lambda call, kernel, platform: oracle(call, kernel)  # type: ignore[misc]
     definition.invalidate()
 
 
-def kernels(op: Any, device: str = devices.HOST) -> list[Kernel]:
+def kernels(op: Op | str, device: str = devices.HOST) -> list[Kernel]:
     """Every kernel of an op, with what it declares for a device."""
     registry.plugins()
     require_known("device", devices.canonical(device), (devices.HOST, *devices.GPUS))
@@ -208,7 +217,7 @@ class Selected:
 
     def __init__(self, definition: Definition, kernel: Kernel, receipt: Receipt) -> None:
         self.name, self.kernel, self.receipt = kernel.name, kernel, receipt
-        self._op, self._scope = Op(definition), policies.scope.get()
+        self._op, self._scope = Op(definition), policies.whole_scope()
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         with policies.within(self._scope):
@@ -219,7 +228,7 @@ class Selected:
 
 
 def select(
-    op: Any,
+    op: Op | str,
     /,
     *arguments: Any,
     regime: str | None = None,
@@ -252,7 +261,7 @@ def select(
 
 
 def explain(
-    op: Any,
+    op: Op | str | Receipt,
     /,
     *arguments: Any,
     regime: str | None = None,
@@ -260,7 +269,19 @@ def explain(
     kernel: str | None = None,
     **named: Any,
 ) -> Receipt:
-    """Says which kernel would run, at what cost and precision, and why each other would not. It runs none."""
+    """Says which kernel would run, at what cost and precision, and why each other would not. It runs none.
+
+    Given a receipt in place of an op, it asks that receipt's request again, under its policy.
+    """
+    if isinstance(op, Receipt):
+        if op.arguments is None or arguments or named:
+            raise ArgumentError(
+                "to be asked again, a receipt must hold a request, and come without arguments"
+            )
+        with policies.policy(**vars(op.policy)):
+            return explain(
+                op.op, regime=regime or op.regime, platform=platform, kernel=kernel, **op.arguments
+            )
     definition = registry.definition_of(op)
     bound = selection.bind(definition, arguments, named)
     return selection.choose(
@@ -268,7 +289,7 @@ def explain(
     ).receipt
 
 
-def prepare(op: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+def prepare(op: Op | str, /, *arguments: Any, **named: Any) -> dict[str, Any]:
     """Lays constant arguments out once, for many calls like this one. Tensors that will change are specs.
 
     It gives the arguments to replace, by name. Each is a copy, which does not follow its original.
@@ -286,7 +307,7 @@ def prepare(op: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
     return found if admitted and admitted[0].band is not Band.REFERENCE else {}
 
 
-def tune(op: Any, /, *arguments: Any, kernel: str | None = None, **named: Any) -> list[tuning.Trial]:
+def tune(op: Op | str, /, *arguments: Any, kernel: str | None = None, **named: Any) -> list[tuning.Trial]:
     """Measures every admitted kernel and configuration now, and keeps the winner. Tensors may be specs."""
     definition = registry.definition_of(op)
     bound = selection.bind(definition, arguments, named)

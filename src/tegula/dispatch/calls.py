@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import difflib
 import enum
@@ -107,18 +108,36 @@ def kind_of(tensor: Spec | Packed) -> str:
 _name_of = functools.cache(operator.attrgetter("name"))
 
 
+def is_nested(value: Any) -> bool:
+    """A named tuple that holds no array is one setting."""
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and any(map(is_array, value)))
+
+
+@functools.cache
+def results_type(names: tuple[str, ...]) -> Any:
+    """The named tuple that an op with several outputs gives."""
+    made: Any = collections.namedtuple("Results", names, rename=True)  # type: ignore[misc]
+    made.__reduce__ = lambda results: (_results, (names, *results))
+    return made
+
+
+def _results(names: tuple[str, ...], *values: Any) -> Any:
+    return results_type(names)(*values)
+
+
 def leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, with each item of a tuple under a name of its own, such as `operands[0]`."""
     found: dict[str, Any] = {}
     for name, value in arguments.items():
-        is_nested = isinstance(value, tuple | list)
-        found |= leaves({f"{name}[{n}]": x for n, x in enumerate(value)}) if is_nested else {name: value}
+        found |= (
+            leaves({f"{name}[{n}]": x for n, x in enumerate(value)}) if is_nested(value) else {name: value}
+        )
     return found
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """Applies `change` to a value, or to each item of a tuple."""
-    return tuple([mapped(change, x) for x in value]) if type(value) in (tuple, list) else change(value)
+    return tuple([mapped(change, x) for x in value]) if is_nested(value) else change(value)
 
 
 def describe(name: str, value: Any) -> Any:
@@ -129,7 +148,7 @@ def describe(name: str, value: Any) -> Any:
         return value.spec
     if isinstance(value, np.generic):
         return value.item()
-    return tuple(describe(name, item) for item in value) if type(value) in (tuple, list) else value
+    return tuple(describe(name, item) for item in value) if is_nested(value) else value
 
 
 def to_plain(described: Any) -> Any:

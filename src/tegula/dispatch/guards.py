@@ -57,7 +57,9 @@ def _guard(chosen: Selection, call: Call) -> None:
             refusal = filters.refusal(
                 kernel, call, contest.platform, policy, is_forced=kernel in contest.forced
             )
-            yield refusal is None and (not oracle or float(oracle(call, kernel) or 0) or True)
+            yield refusal is None and (
+                not oracle or float(oracle(call, kernel, contest.platform) or 0) or True
+            )
 
     if list(answers(call)) != list(answers(real)):
         raise ValueError("the sizes were told from integers")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tegula.dispatch import overrides, policies
-from tegula.dispatch.calls import describe, mapped
+from tegula.dispatch.calls import describe, is_nested, mapped
 from tegula.dispatch.plans import Plan, is_traced
 from tegula.dispatch.registry import Definition
 from tegula.runtime import recording, symbolic, threads, torch_internals
@@ -161,6 +161,8 @@ def _traced_key(value: Any) -> Any:
 def is_foreign(value: Any) -> bool:
     if is_torch(value):
         return is_gpu_tensor(value)
-    return isinstance(value, list | np.generic) or (
-        is_array(value) and not isinstance(value, np.ndarray | DeviceArray | Placeholder)
+    return (
+        isinstance(value, list | np.generic)
+        or is_nested(value)
+        or (is_array(value) and not isinstance(value, np.ndarray | DeviceArray | Placeholder))
     )

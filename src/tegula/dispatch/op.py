@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tegula.dispatch import lookup, pytorch, registry, running
+from tegula.dispatch.calls import is_nested, results_type
 from tegula.dispatch.lookup import flat, is_foreign
 from tegula.dispatch.registry import Definition, Kernel
 from tegula.runtime import signature_key
@@ -24,6 +25,8 @@ class Op:
         functools.update_wrapper(self, definition.contract)
         self.definition, self.name = definition, definition.name
         self.roles = tuple(definition.signature.parameters)
+        # For a tracer, which has no `Call` to take the names from.
+        self.results = results_type(tuple(definition.outputs)) if len(definition.outputs or ()) > 1 else None
         self._plans = definition.plans
         self._circumstances = lookup.circumstances_of(definition)
         shared = [
@@ -95,7 +98,7 @@ class Op:
             namespace = model.__array_namespace__()  # type: ignore[union-attr]
             return (getattr(namespace, "from_dlpack", None) or namespace.asarray)(output)
 
-        return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
+        return type(result)(*map(restore, result)) if isinstance(result, tuple) else restore(result)
 
 
 def op_named(name: str) -> Op:
@@ -103,7 +106,7 @@ def op_named(name: str) -> Op:
 
 
 def _native(value: Any) -> Any:
-    if type(value) is tuple or isinstance(value, list):
+    if is_nested(value) or isinstance(value, list):
         return tuple(map(_native, value))
     if isinstance(value, np.generic):
         return value.item()

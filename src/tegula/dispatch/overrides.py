@@ -1,4 +1,4 @@
-"""Which override applies. From weakest: the file, a call's argument, a `with` block, the environment."""
+"""Which override applies. From weakest: the file, an argument, the process, a block, the environment."""
 
 from __future__ import annotations
 
@@ -16,12 +16,17 @@ from tegula.errors import SettingError
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 16
 PREFIX = "TEGULA_OVERRIDE_"
+_FIELDS = ("kernel", "solution", "objective")
 
 
 class Override(NamedTuple):
     target: str
     choice: str
     source: str
+    objective: str | None = None
+    """Ranks the kernels of the solution that `choice` names."""
+    is_solution: bool = False
+    """Whether `choice` means a solution, even if a kernel has that name."""
 
 
 _loaded: list[Override] | None = None
@@ -74,23 +79,39 @@ def _read(path: Path) -> list[Override]:
         ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise SettingError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    found: dict[str, Override] = {}
-    for target, choice, where in _entries(root, path):
-        if target == "version":
+    found: dict[str, dict[str, tuple[str, str]]] = {}
+    for keys, choice, where in _entries(root, path):
+        if keys == ["version"]:
             if choice != str(FORMAT_VERSION):
                 raise SettingError(f"{where}: this release reads version {FORMAT_VERSION}, not {choice}")
             continue
-        policies.check_override(target, choice, where)
-        if target in found and found[target].choice != choice:
-            raise SettingError(
-                f"{where}: {target} is already set to {found[target].choice} at {found[target].source}"
-            )
-        found[target] = Override(target, choice, where)
-    return list(found.values())
+        keys = keys[1:] if keys[0] == "overrides" and keys[1:] else keys
+        is_regime = len(keys) == 2 and keys[1] in registry.definition_of(keys[0], where).regimes
+        field = keys.pop() if keys[1:] and keys[-1] in _FIELDS and not is_regime else ""
+        _check(target := ".".join(keys), field, choice, where)
+        fields = found.setdefault(target, {})
+        for other, (value, place) in fields.items():
+            if {other, field} != {"solution", "objective"} and (other, value) != (field, choice):
+                raise SettingError(f"{where}: {target} is already set to {value} at {place}")
+        fields[field] = choice, where
+    return [
+        Override(target, *fields["solution"], fields.get("objective", (None,))[0], is_solution=True)
+        if "solution" in fields
+        else Override(target, *next(iter(fields.values())))
+        for target, fields in found.items()
+    ]
 
 
-def _entries(node: Any, path: Path, op: str = "") -> Iterator[tuple[str, str, str]]:
-    """Reads `op: choice` and `op.regime: choice`, and regimes indented under an op."""
+def _check(target: str, field: str, choice: str, where: str) -> None:
+    policies.check_override(target, "default" if field else choice, where)
+    kernels = registry.definition_of(target.partition(".")[0]).kernels
+    known = kernels, {kernel.solution for kernel in kernels.values()}, policies.OBJECTIVES
+    if field:
+        require_known(f"{field} for {target}", choice, known[_FIELDS.index(field)], where)
+
+
+def _entries(node: Any, path: Path, outer: tuple[str, ...] = ()) -> Iterator[tuple[list[str], str, str]]:
+    """Each value, with the keys that it is indented under: `overrides`, an op, a regime and a field."""
     if node is None or (node.id == "scalar" and not node.value):
         return
     if node.id != "mapping":
@@ -99,10 +120,11 @@ def _entries(node: Any, path: Path, op: str = "") -> Iterator[tuple[str, str, st
         )
     for key, value in node.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        if key.id == "scalar" and value.id == "scalar" and value.value:
-            yield op + key.value.strip().lower(), value.value.strip().lower(), where
-        elif key.id == "scalar" and value.id == "mapping" and not op:
-            yield from _entries(value, path, f"{key.value.strip().lower()}.")
+        keys = (*outer, *key.value.strip().lower().split(".")) if key.id == "scalar" else ()
+        if keys and value.id == "scalar" and value.value:
+            yield list(keys), value.value.strip().lower(), where
+        elif keys == ("overrides",) or (value.id == "mapping" and 0 < len(keys) < 4):
+            yield from _entries(value, path, keys)
         else:
             raise SettingError(f"{where}: expected one name of a kernel, a solution or an objective")
 
@@ -122,7 +144,7 @@ def _from_environment(op: str) -> Iterator[Override]:
 def applicable(call: Call, argument: str | None) -> Override | None:
     if argument is not None:
         policies.check_override(call.op, argument, "kernel=")
-    blocks = [Override(*pair, "dispatch.override") for pair in policies.scope.get().overrides]
+    blocks = [Override(*pair, "dispatch.override") for pair in policies.whole_scope().overrides]
     levels: list[Iterable[Override]] = [
         list(_from_environment(call.op)),
         *([block] for block in reversed(blocks)),

@@ -23,6 +23,7 @@ from tegula.dispatch.calls import (
     is_tensor,
     kind_of,
     leaves,
+    results_type,
     show,
     suggestion,
 )
@@ -72,6 +73,7 @@ class Plan:
         chosen = resolved(definition, bound, kernel=kernel)
         self._call = call = chosen.valid_call
         self._roles = [*list(bound)[: len(arguments)], *named]
+        self._results = results_type(call.results) if len(call.results) > 1 else None
         self._mutated = [self._roles.index(name) for name in definition.mutates]
         self._check_targets(bound, out)
         chosen = chosen if self._is_traced else tuning.settled(definition, chosen, bound, kernel)
@@ -232,7 +234,9 @@ class Plan:
             calls.replay(values) or calls.record(values)
         ):
             self._call_kernel(*values)
-        return self._returned(target) if self._mutated else target
+        if self._mutated:
+            target = self._returned(target)
+        return self._results(*target) if self._results and out is None else target
 
     def _check(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         assert self._check_values

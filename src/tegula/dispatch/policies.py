@@ -1,4 +1,4 @@
-"""What the caller asks of a kernel. It holds for the thread or task that asked."""
+"""What the caller asks of a kernel. A `with` block holds for the thread or task that opened it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ class Scope:
 
     settings: tuple[tuple[str | None, tuple[tuple[str, Any], ...]], ...] = ()
     overrides: tuple[tuple[str, str], ...] = ()
+    is_whole: bool = False
+    """Whether it already holds what is set for the process."""
 
     def policy_for(self, op: str | None) -> Policy:
         blocks = (pairs for target, pairs in self.settings if target in (None, op))
@@ -88,6 +91,21 @@ class Scope:
 _interned = functools.lru_cache(maxsize=256)(lambda scope: scope)
 _OUTERMOST = _interned(Scope())
 scope: ContextVar[Scope] = ContextVar("scope", default=_OUTERMOST)
+_process = Scope(is_whole=True)
+_changing = threading.Lock()
+
+
+def whole_scope() -> Scope:
+    """The open blocks, inside what is set for the process."""
+    own = scope.get()
+    return _process if own is _OUTERMOST else _inside(_process, own)
+
+
+@functools.lru_cache(maxsize=256)
+def _inside(outer: Scope, own: Scope) -> Scope:
+    return (
+        own if own.is_whole else Scope(outer.settings + own.settings, outer.overrides + own.overrides, True)
+    )
 
 
 @contextlib.contextmanager
@@ -101,16 +119,41 @@ def within(inner: Scope) -> Iterator[None]:
 
 def policy(*, op: Any = None, **settings: Any) -> contextlib.AbstractContextManager[None]:
     """Changes fields of the `Policy` inside a `with` block: for every op, or for `op` alone."""
+    return _extended(settings=(_block(op, settings),))
+
+
+def set_policy(*, op: Any = None, **settings: Any) -> None:
+    """As `policy`, for every thread and beneath any block. With no settings it undoes earlier ones."""
+    global _process
+    target, pairs = _block(op, settings)
+    with _changing:
+        # A later value replaces an earlier one, also one that was set for a single op.
+        kept = [
+            (
+                own,
+                tuple(
+                    pair
+                    for pair in old
+                    if target not in (None, own) or (settings and pair[0] not in settings)
+                ),
+            )
+            for own, old in _process.settings
+        ]
+        _process = dataclasses.replace(_process, settings=tuple(x for x in (*kept, (target, pairs)) if x[1]))
+    registry.invalidate()
+
+
+def _block(op: Any, settings: Mapping[str, Any]) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     for name in settings:
         require_known("policy setting", name, (field.name for field in dataclasses.fields(Policy)))
     Policy(**settings)
-    return _extended(settings=((op and registry.definition_of(op).name, tuple(settings.items())),))
+    return op and registry.definition_of(op).name, tuple(settings.items())
 
 
 @contextlib.contextmanager
 def _extended(*, settings: Any = (), overrides: Any = ()) -> Iterator[None]:
     outer = scope.get()
-    with within(Scope(outer.settings + settings, outer.overrides + overrides)):
+    with within(Scope(outer.settings + settings, outer.overrides + overrides, outer.is_whole)):
         yield
 
 
@@ -119,6 +162,20 @@ def override(target: Any, choice: str) -> contextlib.AbstractContextManager[None
     name = target if isinstance(target, str) else registry.definition_of(target).name
     check_override(name, choice)
     return _extended(overrides=((name, choice),))
+
+
+def set_override(target: Any, choice: str | None) -> None:
+    """As `override`, for every thread from now on, beneath any block. None takes it back."""
+    global _process
+    name = target if isinstance(target, str) else registry.definition_of(target).name
+    check_override(name, choice or "default")
+    with _changing:
+        pairs = dict(_process.overrides) | {name: choice}
+        # The last one that fits a call wins, so one for a regime comes after one for its op.
+        _process = dataclasses.replace(
+            _process, overrides=tuple(sorted((k, x) for k, x in pairs.items() if x))
+        )
+    registry.invalidate()
 
 
 def check_override(target: str, choice: str, where: str = "") -> None:
@@ -133,4 +190,4 @@ def check_override(target: str, choice: str, where: str = "") -> None:
 
 
 def current_policy(op: Any = None) -> Policy:
-    return scope.get().policy_for(op and registry.definition_of(op).name)
+    return whole_scope().policy_for(op and registry.definition_of(op).name)

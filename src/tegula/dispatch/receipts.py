@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from tegula.dispatch.calls import Code, as_json, from_plain, to_plain
 from tegula.dispatch.costs import Cost
 from tegula.dispatch.platforms import Platform, Roofline
 from tegula.dispatch.policies import Policy
@@ -14,6 +16,14 @@ from tegula.dispatch.precision import Precision
 from tegula.errors import SettingError
 
 SCHEMA_VERSION = 1
+# A kernel is checked against the platform, the kinds of tensor, the rest of the call, and then the policy.
+_NEARNESS: dict[str, int] = {
+    Code.PLATFORM: -3,
+    Code.FORMAT: -2,
+    Code.DTYPE: -1,
+    Code.PRECISION: 1,
+    Code.DETERMINISM: 2,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +59,28 @@ class Receipt:
     """Best first, then those that were refused."""
     policy: Policy
     platform: Platform
+    rejection_code: str | None = None
+    """None, or the code that best says why the call cannot run."""
+    arguments: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """As `Call.arguments`. Receipts that an earlier release stored have none."""
+
+    @property
+    def request(self) -> dict[str, Any] | None:
+        """The call as plain data. `explain(receipt)` asks it again."""
+        if self.arguments is None:
+            return None
+        plain = {role: to_plain(x) for role, x in self.arguments.items()}
+        return as_json({"op": self.op, "regime": self.regime, "arguments": plain})  # type: ignore[no-any-return]
 
     @property
     def executable(self) -> bool:
         return self.selected is not None
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self) | {"policy": self.policy.to_plain()}
+        fields = dataclasses.asdict(dataclasses.replace(self, arguments=None))
+        fields |= {"policy": self.policy.to_plain(), "request": self.request}
+        for name in ("arguments", *(("request", "rejection_code") if self.arguments is None else ())):
+            del fields[name]
         if self.platform.array_bytes is None:
             del fields["platform"]["array_bytes"]
         return json.dumps(
@@ -66,13 +91,17 @@ class Receipt:
     def from_json(cls, text: str | bytes) -> Receipt:
         fields = read_versioned(text, "receipt", SCHEMA_VERSION)
         try:
-            del fields["executable"]
+            is_executable, request = fields.pop("executable"), fields.pop("request", None)
             roofline = fields["platform"]["roofline"]
             parts: dict[str, Any] = {
                 "platform": Platform(**fields["platform"] | {"roofline": roofline and Roofline(**roofline)}),
                 "policy": Policy.from_plain(fields["policy"]),
                 "candidates": tuple(map(_candidate, fields["candidates"])),
             }
+            if request is not None:
+                parts["arguments"] = {role: from_plain(x) for role, x in request["arguments"].items()}
+            elif not is_executable:
+                parts["rejection_code"] = nearest_miss(parts["candidates"])
             return cls(**fields | parts)
         except (KeyError, TypeError, AttributeError) as error:
             raise SettingError(f"this is not a whole receipt: {error}") from error
@@ -96,6 +125,12 @@ class Receipt:
                 mark = "*" if each.name == self.selected else "-"
                 lines.append(f"  {mark} {each.name}: {time}; {each.precision}; {each.diagnostic}")
         return "\n".join(lines)
+
+
+def nearest_miss(candidates: Iterable[Candidate]) -> str | None:
+    """The code of the kernel that came nearest to running. The reference is the last resort."""
+    codes = [(each.band != "reference", each.rejection_code) for each in candidates if each.rejection_code]
+    return max(codes, key=lambda x: (x[0], _NEARNESS.get(x[1], 0)), default=(None, None))[1]
 
 
 def _candidate(fields: dict[str, Any]) -> Candidate:

@@ -52,6 +52,12 @@ class MultipleOf:
         return f"a multiple of {self.step}"
 
 
+def arity(function: Callable[..., Any]) -> int:
+    """How many arguments it requires."""
+    parameters = inspect.signature(function).parameters.values()
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """One way to run an op; see `register`."""
@@ -62,6 +68,7 @@ class Kernel:
     band: Band = Band.PLUGIN
     priority: int = 0
     tags: Collection[str] = ()
+    """Under the objective of a tag's name, it ranks above kernels that lack the tag."""
     platform: Requirement = field(default_factory=Requirement)
     dtypes: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For a role, the dtypes and packed formats that it takes. `packed` stands for every format."""
@@ -110,16 +117,13 @@ class Kernel:
 
     @functools.cached_property
     def _configs_arity(self) -> int:
-        parameters = inspect.signature(self.configs).parameters.values() if self.configs else ()
-        return max(
-            1, sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
-        )
+        return max(1, arity(self.configs)) if self.configs else 1
 
     def configs_for(self, call: Call, platform: Platform) -> Sequence[Config | None]:
         return (self.configs and self.configs(*(call, platform)[: self._configs_arity])) or [None]
 
 
-Oracle = Callable[[Call, Kernel], float | None]
+Oracle = Callable[[Call, Kernel, Platform], float | None]
 
 
 class Gradient(NamedTuple):

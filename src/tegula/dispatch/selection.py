@@ -28,7 +28,7 @@ from tegula.dispatch.costs import Cost
 from tegula.dispatch.overrides import Override
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.policies import OBJECTIVES, Policy
-from tegula.dispatch.receipts import Candidate, Receipt
+from tegula.dispatch.receipts import Candidate, Receipt, nearest_miss
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
 from tegula.errors import ArgumentTypeError, TegulaError
 from tegula.runtime import devices
@@ -38,6 +38,7 @@ from tegula.runtime.sizes import Size
 _LOSSES = {
     "override": "the override names another",
     "oracle": "the oracle scored it lower",
+    "tag": "another is tagged for the objective",
     "objective": "another suits the objective better",
     "band": "it is in a lower band",
     "speed": "it is predicted to be slower",
@@ -122,21 +123,24 @@ def choose(
 ) -> Selection:
     """A `Kernel` object is final; a name is one override among the others."""
     registry.plugins()
-    policy = policies.scope.get().policy_for(definition.name)
+    policy = policies.whole_scope().policy_for(definition.name)
     described = {name: describe(name, value) for name, value in arguments.items()}
     try:
         call = call_of(definition, described, regime)
         platform = platform or _platform_of(call)
     except InvalidCall as error:
         refused = tuple(_candidate(k, None, (error.code, str(error))) for k in definition.kernels.values())
-        shown, platform = show_call(definition.name, described), platform or platforms.this_platform()
+        platform = platform or platforms.this_platform()
         return Selection(
-            _refusing(definition, shown, regime, str(error), refused, policy, platform), invalid=error
+            _refusing(definition, described, regime, str(error), str(error.code), refused, policy, platform),
+            invalid=error,
         )
 
     def contest(override: Override | None) -> Selection:
         asked = policy
-        if override is not None and override.choice in OBJECTIVES:
+        if override is not None and override.objective:
+            asked = dataclasses.replace(policy, objective=override.objective)
+        elif override is not None and override.choice in OBJECTIVES and not override.is_solution:
             asked, override = dataclasses.replace(policy, objective=override.choice), None
         held = Contest(definition, call, asked, platform, override, explains)
         return dataclasses.replace(held.selection(), contest=held)
@@ -176,16 +180,19 @@ def _candidate(kernel: Kernel, call: Call | None, refusal: filters.Refusal | Non
 
 def _refusing(
     definition: Definition,
-    call: str,
+    arguments: Mapping[str, Any],
     regime: str | None,
     reason: str,
+    code: str | None,
     candidates: tuple[Candidate, ...],
     policy: Policy,
     platform: Platform,
 ) -> Receipt:
     return Receipt(
         op=definition.name,
-        call=call,
+        call=show_call(definition.name, arguments),
+        arguments=arguments,
+        rejection_code=code,
         regime=regime,
         selected=None,
         route=None,
@@ -210,7 +217,8 @@ class Contest:
         self.definition, self.call, self.policy, self.override = definition, call, policy, override
         kernels = definition.kernels_on(platform.device)
         choice = override and override.choice
-        self.forced = [k for k in kernels if k.name == choice] or [k for k in kernels if k.solution == choice]
+        named = [] if override and override.is_solution else [k for k in kernels if k.name == choice]
+        self.forced = named or [k for k in kernels if k.solution == choice]
         self.refusals = {
             kernel: filters.refusal(kernel, call, platform, policy, is_forced=kernel in self.forced)
             for kernel in kernels
@@ -267,12 +275,13 @@ class Contest:
         suitability = dict.fromkeys(suitability) if is_reference else suitability
         suitability |= {"default": 0, "debug": int(is_reference)}
         oracle = self.definition.oracle
-        verdict = float((oracle and oracle(self.call, kernel)) or 0)
+        verdict = float((oracle and oracle(self.call, kernel, self.platform)) or 0)
         return {
             "override": int(kernel in self.forced),
             "oracle": 0.0
             if math.isnan(verdict)
             else max(-sys.float_info.max, min(verdict, sys.float_info.max)),
+            "tag": int(self.policy.objective in kernel.tags),
             "objective": suitability[self.policy.objective],
             "band": int(kernel.band),
             "speed": speed,
@@ -324,7 +333,11 @@ class Contest:
 
     def _rivals(self, admitted: list[Kernel]) -> list[Kernel]:
         """Those that tuning chooses among: it replaces bands and predictions, not what was asked for."""
-        keys = ("oracle",) if self.policy.objective in ("latency", "throughput") else ("oracle", "objective")
+        keys = (
+            "oracle",
+            "tag",
+            *(() if self.policy.objective in ("latency", "throughput") else ("objective",)),
+        )
         level = [
             k for k in admitted if all(self.scores[k][key] == self.scores[admitted[0]][key] for key in keys)
         ]
@@ -340,9 +353,19 @@ class Contest:
                     f"{kernel.name}: {why[1]}" for kernel in self.forced if (why := self.refusals[kernel])
                 )
                 reason = f"{self.override.source} names {self.override.choice}, which was refused ({causes})"
-            candidates = self._candidates(None, reason)
+            candidates, asked = self._candidates(None, reason), [k.name for k in self.forced]
+            code = nearest_miss(each for each in candidates if each.name in asked or not asked)
             return Selection(
-                _refusing(self.definition, str(call), call.regime, reason, candidates, policy, self.platform),
+                _refusing(
+                    self.definition,
+                    call.arguments,
+                    call.regime,
+                    reason,
+                    code,
+                    candidates,
+                    policy,
+                    self.platform,
+                ),
                 call,
             )
         winner, reason = admitted[0], self._why_it_won(admitted[0])
@@ -354,6 +377,7 @@ class Contest:
         receipt = Receipt(
             op=call.op,
             call=str(call),
+            arguments=call.arguments,
             regime=call.regime,
             selected=winner.name,
             config=records.as_stored(config),

@@ -23,7 +23,6 @@ EMULATED = frozenset(dtype for dtype, features in _NATIVE.items() if features.is
 """The halves that this CPU cannot multiply. torch's products of them are several times slower than ours."""
 # torch's BLAS is tuned for Intel's CPUs, and leaves bandwidth unused on AMD's.
 _BEATS_BLAS = _PLATFORM.vendor == "amd"
-_current_scope = policies.scope.get
 
 
 def is_demanded() -> bool:
@@ -32,7 +31,7 @@ def is_demanded() -> bool:
         return bool(torch.are_deterministic_algorithms_enabled())
     if are_algorithms_deterministic():
         return True
-    scope = _current_scope()
+    scope = policies.whole_scope()
     if not scope.settings:
         return bool(scope.overrides)
     asked = {name: value for _, pairs in scope.settings for name, value in pairs}

@@ -54,10 +54,11 @@ def _is_traced(found: int) -> bool:
 
 
 def has_tangents(values: Iterable[Any]) -> bool:
+    if not internals.is_in_dual_level():
+        return False
     torch = sys.modules["torch"]
-    unpack = torch.autograd.forward_ad.unpack_dual
     tensors = (x for x in leaves({"": tuple(values)}).values() if isinstance(x, torch.Tensor))
-    return internals.is_in_dual_level() and any(unpack(x).tangent is not None for x in tensors)
+    return any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def must_record(torch: ModuleType, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> bool:
@@ -67,9 +68,9 @@ def must_record(torch: ModuleType, arguments: tuple[Any, ...], named: dict[str, 
     values = (*arguments, *named.values(), out) if named or out is not None else arguments
     if not (found := _survey(values)):
         return False
-    if (found & _REQUIRES_GRAD and torch.is_grad_enabled()) or _is_traced(found):
-        return True
-    return internals.is_in_dual_level() and has_tangents(values)
+    return (
+        bool(found & _REQUIRES_GRAD and torch.is_grad_enabled()) or _is_traced(found) or has_tangents(values)
+    )
 
 
 def recorded(op: Op, arguments: tuple[Any, ...], named: dict[str, Any], **options: Any) -> Any:

@@ -16,9 +16,17 @@ from tegula.runtime import torch_internals as internals
 from tegula.runtime.arrays import as_torch
 
 # torch's own operators cost less than its NumPy layer, and know bfloat16.
-_OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+_OPERATORS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.matmul: operator.matmul,
+}
 _METHODS = {"all", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "std", "sum"}
 _METHODS |= {"argsort", "clip", "copy", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "var"}
+# NumPy takes microseconds to name a dtype, or to parse a name.
+_numpy_dtype = functools.cache(lambda dtype: np.dtype(str(dtype).removeprefix("torch.")))
+_torch_dtype = functools.cache(lambda dtype: getattr(torch, np.dtype(dtype).name))
 
 
 class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
@@ -30,8 +38,8 @@ class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
     shape = property(lambda self: tuple(self.tensor.shape))
     ndim = property(lambda self: self.tensor.ndim)
     size = property(lambda self: self.tensor.numel())
-    dtype = property(lambda self: np.dtype(str(self.tensor.dtype).removeprefix("torch.")))
-    itemsize = property(lambda self: self.dtype.itemsize)
+    dtype = property(lambda self: _numpy_dtype(self.tensor.dtype))
+    itemsize = property(lambda self: self.tensor.itemsize)
     T = property(lambda self: TorchArray(self.tensor.permute([*range(self.ndim)][::-1])))
     mT = property(lambda self: TorchArray(self.tensor.mT))
 
@@ -43,7 +51,7 @@ class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
         )
 
     def astype(self, dtype: Any, copy: bool = True) -> TorchArray:
-        return TorchArray(self.tensor.to(getattr(torch, np.dtype(dtype).name), copy=copy))
+        return TorchArray(self.tensor.to(_torch_dtype(dtype), copy=copy))
 
     def reshape(self, *shape: Any) -> TorchArray:
         return TorchArray(self.tensor.reshape(*shape))
@@ -81,21 +89,28 @@ class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
         return tuple(x.long() if torch.is_tensor(x) and x.dtype != torch.bool else x for x in items)
 
     def _unwrapped(self, value: Any) -> Any:
+        if isinstance(value, TorchArray):
+            return value.tensor
         if isinstance(value, tuple | list):
-            return type(value)(map(self._unwrapped, value))
+            return (list if isinstance(value, list) else tuple)(map(self._unwrapped, value))
         if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-            return getattr(torch, np.dtype(value).name)
+            return _torch_dtype(value)
         if isinstance(value, np.ndarray):
             return as_torch(value.copy()).to(self.tensor.device)
-        return value.item() if isinstance(value, np.generic) else unwrapped(value)
+        return value.item() if isinstance(value, np.generic) else value
+
+    def _wrapped(self, result: Any) -> Any:
+        if isinstance(result, tuple | list):
+            return getattr(result, "_make", tuple)(map(self._wrapped, result))
+        result = getattr(result, "tensor", result)  # torch's NumPy layer has a wrapper too.
+        if not isinstance(result, Tensor):
+            return result
+        # An array that is made with `like=` belongs on this one's device.
+        return TorchArray(result if self.tensor.is_cpu else result.to(self.tensor.device))
 
     def _applied(self, function: Callable[..., Any], arguments: Any, named: dict[str, Any]) -> Any:
-        result = function(
-            *self._unwrapped(arguments), **{name: self._unwrapped(x) for name, x in named.items()}
-        )
-        # Arrays that are made with `like=` belong on this one's device.
-        return mapped(
-            lambda x: TorchArray(x.to(self.tensor.device)) if torch.is_tensor(x) else x, _tensors_of(result)
+        return self._wrapped(
+            function(*self._unwrapped(arguments), **{k: self._unwrapped(x) for k, x in named.items()})
         )
 
     def __array_ufunc__(
@@ -104,6 +119,8 @@ class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
         if method != "__call__" or not (out is None or isinstance(out[0], TorchArray)):
             return NotImplemented
         is_plain = ufunc in _OPERATORS and not named
+        if ufunc is np.matmul:  # torch's does not promote.
+            is_plain &= inputs[0].dtype == inputs[1].dtype
         result = self._applied(
             _OPERATORS[ufunc] if is_plain else getattr(internals.numpy, ufunc.__name__), inputs, named
         )
@@ -120,12 +137,6 @@ class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __tegula_op__(self, op: Callable[..., Any], arguments: Any, named: Any) -> Any:
         return self._applied(op, arguments, named)
-
-
-def _tensors_of(result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return tuple(map(_tensors_of, result))
-    return result.tensor if isinstance(result, internals.numpy.ndarray) else result
 
 
 def wrapped(value: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tegula.dispatch import formulas, selection
-from tegula.dispatch.calls import leaves, mapped
+from tegula.dispatch.calls import describe, leaves, mapped, results_type
 from tegula.dispatch.op import Op
 from tegula.dispatch.pytorch import has_tangents
 from tegula.dispatch.pytorch.arrays import unwrapped, wrapped
@@ -43,7 +43,13 @@ def called(op: Op, arguments: tuple[Any, ...], named: Arguments, options: Argume
     def run(change: Callable[[Any], Any]) -> Any:
         return op(*change(arguments), **{name: change(x) for name, x in named.items()}, **options)
 
-    return recorded(op.definition, run, bound)
+    results = recorded(op.definition, run, bound)
+    if not isinstance(results, tuple):
+        return results
+    return (
+        op.results
+        or results_type(tuple(op.definition.problem(**{k: describe(k, x) for k, x in bound.items()}).outputs))
+    )(*results)
 
 
 def recorded(definition: Definition, run: Callable[[Callable[[Any], Any]], Any], arguments: Arguments) -> Any:

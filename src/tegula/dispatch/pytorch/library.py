@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import threading
 from collections.abc import Callable, Mapping
@@ -35,11 +34,11 @@ class Overload:
         }
         self.required = [role for role in kinds if defaults[role] is None]
         # A kernel may have its own names for the parameters that come first.
-        self._leading = [
-            *itertools.takewhile(
-                lambda x: x in kinds and parameters[x].kind != inspect.Parameter.KEYWORD_ONLY, parameters
-            )
-        ]
+        pairs = zip(self.kinds, parameters.values(), strict=False)
+        self._leading = len(
+            [*itertools.takewhile(lambda x: x[0] == x[1].name and x[1].kind < x[1].KEYWORD_ONLY, pairs)]
+        )
+        self._keywords = list(self.kinds)[self._leading :]
         self._count = (
             len(definition.outputs) if definition.outputs is not None else int(not definition.mutates)
         )
@@ -61,10 +60,8 @@ class Overload:
 
     def _split(self, values: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
         """torch leaves out the last values if they are the defaults."""
-        named = {
-            role: tuple(x) if type(x) is list else x for role, x in zip(self.kinds, values, strict=False)
-        }
-        return [named.pop(role) for role in itertools.takewhile(named.__contains__, self._leading)], named
+        plain, count = [tuple(x) if type(x) is list else x for x in values], self._leading
+        return plain[:count], dict(zip(self._keywords, plain[count:], strict=False)) if plain[count:] else {}
 
     def bound(self, values: tuple[Any, ...]) -> dict[str, Any]:
         arguments, named = self._split(values)
@@ -72,15 +69,15 @@ class Overload:
 
     def run(self, *values: Any) -> Any:
         arguments, named = self._split(values)
-        with torch.no_grad():
-            result = self.op(*arguments, **named)
+        if torch.is_grad_enabled() and internals.any_requires_grad(*values):
+            return torch.no_grad()(self.run)(*values)
+        result = self.op(*arguments, **named)
+        if type(result) is Tensor and self._count == 1 and not self.op.definition.mutates:
+            return result
         self._check_count(0 if result is None else len(as_outputs(result)))
         # A call whose arrays are all packed weights gives NumPy's.
-        return (
-            None
-            if self.op.definition.mutates
-            else mapped(lambda x: as_torch(x) if type(x) is np.ndarray else x, result)
-        )
+        tensors = tuple(as_torch(x) if type(x) is np.ndarray else x for x in as_outputs(result))
+        return None if self.op.definition.mutates else as_result(tensors)
 
     def _check_count(self, count: int) -> None:
         if count != self._count:
@@ -113,12 +110,13 @@ class Overload:
         )
 
     def _differentiated(self, keys: Any, *values: Any) -> Any:
-        def run(change: Callable[[Any], Any]) -> Any:
-            return internals.below_autograd(self.handle, keys, *change(values))
-
         if (torch.is_grad_enabled() and internals.any_requires_grad(*values)) or has_tangents(values):
-            return autograd.recorded(self.op.definition, run, self.bound(values))
-        return run(lambda value: value)
+            return autograd.recorded(
+                self.op.definition,
+                lambda change: internals.below_autograd(self.handle, keys, *change(values)),
+                self.bound(values),
+            )
+        return internals.below_autograd(self.handle, keys, *values)
 
 
 _overloads: dict[str, list[Overload]] = {}
@@ -208,19 +206,15 @@ def traced(op: Op, arguments: Any, named: Any, *, out: Any, kernel: Any, expect:
         causes.append("it cannot fill this `out`")
     found = None if causes else _overload_for(op.name, tuple(given), kinds)
     if found is None:
+        if torch.compiler.is_dynamo_compiling():
+            return _untraced(op, arguments, named | {"out": out, "kernel": kernel, "expect": expect})
         causes.append("the op has no fixed parameters")
-        cause = f"{op.name}: torch cannot record this call, because {causes[0]}"
-        if not torch.compiler.is_dynamo_compiling():
-            raise ArgumentError(cause)
-        call = torch.compiler.disable(
-            lambda: op(*arguments, out=out, kernel=kernel, expect=expect, **named), reason=cause
-        )
-        return call()
+        raise ArgumentError(f"{op.name}: torch cannot record this call, because {causes[0]}")
     result = getattr(getattr(torch.ops.tegula, op.name), found[0])(**{role: given[role] for role in found[1]})
     if op.definition.mutates:
-        return as_result(tuple([given[role] for role in op.definition.outputs or ()]))
+        result = as_result(tuple([given[role] for role in op.definition.outputs or ()]))
     if out is None:
-        return result
+        return result if op.results is None else op.results(*result)
     pairs = list(zip(as_outputs(out), as_outputs(result), strict=False))
     if len(as_outputs(out)) != len(as_outputs(result)) or not all(
         _is_alike(target, x) for target, x in pairs
@@ -232,8 +226,16 @@ def traced(op: Op, arguments: Any, named: Any, *, out: Any, kernel: Any, expect:
     return out
 
 
+@torch.compiler.disable(reason="a graph holds only op calls on tensors and plain values, without `kernel=`")  # type: ignore[untyped-decorator]
+def _untraced(op: Op, arguments: Any, named: Any) -> Any:
+    return op(*arguments, **named)
+
+
 def _is_alike(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b if a is None or b is None else a.dtype == b.dtype and a.is_same_size(b)
+    if a is None or b is None:
+        return a is b
+    # `jit.trace` warns of a comparison of shapes.
+    return a.dtype == b.dtype and bool(a.is_same_size(b) if torch.jit.is_tracing() else a.shape == b.shape)
 
 
 registry.watch(_define)
