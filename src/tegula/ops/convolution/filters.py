@@ -81,7 +81,10 @@ def _ordered(weight: Array, groups: int, is_transposed: bool) -> Array:
 
 def pack(weight: Array, groups: int, is_transposed: bool, panel: int) -> PackedFilters:
     ordered = _ordered(weight, groups, is_transposed)
-    panels = aligned_zeros((groups, -(-ordered.shape[1] // panel), *ordered.shape[2:], panel), weight.dtype)
+    # A tile of filters may reach past the last, up to a multiple of 64, and so needs no masks.
+    step = panel if ordered.shape[1] <= 64 else 64
+    count = -(-ordered.shape[1] // step) * step // panel
+    panels = aligned_zeros((groups, count, *ordered.shape[2:], panel), weight.dtype)
     for number in range(panels.shape[1]):
         own = np.moveaxis(ordered[:, number * panel :][:, :panel], 1, -1)
         panels[:, number, ..., : own.shape[-1]] = own

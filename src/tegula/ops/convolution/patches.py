@@ -13,7 +13,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform
 from tegula.ops import activations, gpu, summation, views
 from tegula.ops.convolution import layouts
-from tegula.ops.convolution.contract import Axis
+from tegula.ops.convolution.contract import Axis, Pair
 from tegula.ops.convolution.filters import Filters
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import symbolic
@@ -50,14 +50,14 @@ class _Form(NamedTuple):
     is_ragged: bool
     """Whether `depth` does not divide a run of channels."""
     has_whole_panels: bool
-    on_gpu: bool
-    is_short: bool = False
+    is_short: bool
     """Whether one product makes the whole sum."""
-    spans_taps: bool = False
-    is_inside: bool = False
+    spans_taps: bool
+    is_inside: bool
     """Whether every patch lies inside the image."""
-    lines: int = 1
+    lines: int
     """So many lines of a patch are copied side by side for a product."""
+    on_gpu: bool
 
     def filters(self, weight: ct.Array, index: tuple[Any, ...], columns: int) -> ct.Tile:
         """`[depth, columns]`. Past the last channel it holds zeros."""
@@ -66,8 +66,19 @@ class _Form(NamedTuple):
         block = ct.load(weight, index, shape, padding_mode=ct.PaddingMode.ZERO, check_bounds=is_checked)
         return block.reshape((-1, self.depth, self.panel)).permute((1, 0, 2)).reshape((self.depth, columns))
 
+    def total(
+        self, out: ct.Partition, steps: Any, add: Any, epilogue: Epilogue, operands: Operands
+    ) -> ct.Tile:
+        shape = math.prod(out.tile_shape[:-1]), out.tile_shape[-1]
+        zeros = ct.zeros(shape, activations.working_dtype(out.dtype))
+        if not self.is_short:
+            return summation.total(steps, self.period, zeros, add)
+        # So short a sum would otherwise wait for the memory that its epilogue reads and writes.
+        epilogue.prefetch(out, operands)
+        return add(zeros, 0)
 
-def biased(total: ct.Tile, bias: ct.Array | None, group: Any, panel: ct.Tile) -> ct.Tile:
+
+def _biased(total: ct.Tile, bias: ct.Array | None, group: Any, panel: ct.Tile) -> ct.Tile:
     if bias is None:
         return total
     return total + ct.load(bias, (group, panel), (1, total.shape[1])).astype(total.dtype)
@@ -94,13 +105,8 @@ def _pixels(
         filters = form.filters(weight, (0, panel, 0, 0, turn), columns)
         return ct.mma(pixels.astype(working), filters.astype(working), total)
 
-    total = ct.zeros((rows, columns), working)
-    if form.is_short:
-        epilogue.prefetch(out, operands)
-        total = add(total, 0)
-    else:
-        total = summation.total(ct.cdiv(x.shape[1], form.depth), form.period, total, add)
-    epilogue.store(out, biased(total, bias, 0, panel), operands)
+    total = form.total(out, ct.cdiv(x.shape[1], form.depth), add, epilogue, operands)
+    epilogue.store(out, _biased(total, bias, 0, panel), operands)
 
 
 @ct.kernel
@@ -129,6 +135,12 @@ def _patches(
     corner, turns = ct.materialize(corner * channels + group * run), ct.cdiv(run, form.depth)
 
     def patch_at(i: Any, j: Any, turn: Any) -> ct.Tile:
+        if form.lines > 1:
+            pitch = across.inputs.astype(ct.int64) * down.dilation * channels
+            places = ct.arange(form.lines, dtype=ct.int64)[:, None] * pitch
+            places += ct.arange(form.depth // form.lines, dtype=ct.int64)
+            patch = ct.gather(image, corner[:, None, None] + places, check_bounds=False)
+            return ct.materialize(patch.astype(working)).reshape((rows, form.depth))
         below, beside = i * down.dilation, j * across.dilation
         start = (below.astype(ct.int64) * across.inputs + beside) * channels
         along, mask = (turn * form.depth + ct.arange(form.depth, dtype=ct.int32))[None, :], True
@@ -147,17 +159,8 @@ def _patches(
         filters = form.filters(weight, (group, panel, i, j, turn), columns)
         return ct.mma(patch_at(i, j, turn).astype(working), filters.astype(working), total)
 
-    total = ct.zeros((rows, columns), working)
-    if form.is_short:
-        below = ct.arange(form.lines, dtype=ct.int64)[:, None] * down.dilation
-        places = below * across.inputs * channels + ct.arange(form.depth // form.lines, dtype=ct.int64)
-        patch = ct.gather(image, corner[:, None, None] + places, check_bounds=False).astype(working)
-        patch = ct.materialize(patch).reshape((rows, -1))
-        epilogue.prefetch(out, operands)
-        total = ct.mma(patch, form.filters(weight, (group, panel, 0, 0, 0), columns).astype(working), total)
-    else:
-        total = summation.total(weight.shape[2] * weight.shape[3] * turns, form.period, total, add)
-    epilogue.store(out, biased(total, bias, group, panel), operands)
+    total = form.total(out, weight.shape[2] * weight.shape[3] * turns, add, epilogue, operands)
+    epilogue.store(out, _biased(total, bias, group, panel), operands)
 
 
 def _quotient(dividend: ct.Tile, divisor: ct.Tile, on_gpu: bool) -> ct.Tile:
@@ -195,9 +198,22 @@ def _taps_first(weight: Array) -> Array:
     return dense
 
 
-def _overhang(axis: Axis, taps: int, inputs: int, outputs: int) -> int:
-    """How far the last patch reaches past the image."""
-    return (outputs - 1) * axis.stride + (taps - 1) * axis.dilation - axis.padding + 1 - inputs
+def _pixels_for(
+    x: Array, taps: Pair, axes: list[Axis], plane: Pair, *, may_frame: bool
+) -> tuple[Array, list[Axis], bool]:
+    """Dense pixels, the axes for those, and whether every patch lies inside them."""
+    margins = [axis.padding for axis in axes]
+    if taps == (1, 1) and margins == [0, 0] and x.strides[1] != x.itemsize:
+        x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
+    overhangs = [
+        (outputs - 1) * axis.stride + (count - 1) * axis.dilation - axis.padding + 1 - inputs
+        for axis, count, inputs, outputs in zip(axes, taps, x.shape[2:], plane, strict=True)
+    ]
+    outside = max(*margins, *overhangs)
+    # Masks along runs of taps would cost more than a copy of the image that needs none.
+    if may_frame and min(margins) >= 0 and 0 < outside <= max(taps):
+        return layouts.framed_pixels(x, margins, overhangs), [axis._replace(padding=0) for axis in axes], True
+    return layouts.dense_pixels(x), axes, outside <= 0
 
 
 def fits(out: Array) -> bool:
@@ -208,62 +224,54 @@ def fits(out: Array) -> bool:
 
 
 def correlate(
-    out: Output,
-    x: Array,
-    filters: Filters,
-    bias: Array | None,
-    axes: list[Axis],
-    tile: tuple[int, int],
-    depth: int,
+    out: Output, x: Array, filters: Filters, bias: Array | None, axes: list[Axis], tile: Pair, depth: int
 ) -> None:
     """`out` has pixels, and `bias` is `[G, O]`."""
     (images, height, width, outputs), channels = out.array.shape, filters.channels
     weight = filters.array if filters.panel > 1 else _taps_first(filters.array)
-    groups, _, high, wide, _ = weight.shape
+    (groups, panels, high, wide, _), on_gpu = weight.shape, gpu.runs(x)
     # A few channels make a short product, so the taps of a line, which are neighbours in memory, join it.
-    spans_taps = groups == axes[1].dilation == 1 and channels < _FEW_CHANNELS and wide > 1
+    spans_taps = groups == axes[1].dilation == 1 and 0 < channels < _FEW_CHANNELS and wide > 1
     spans_taps = spans_taps and layouts.is_flat(weight, 3) and x.shape[3] < _WIDEST_SPANNED
-    if spans_taps:
-        weight = weight.reshape(*weight.shape[:3], 1, wide * weight.shape[4])
-    run, on_gpu = weight.shape[4] // filters.panel, gpu.runs(x)
+    pixels, axes, is_inside = _pixels_for(x, (high, wide), axes, (height, width), may_frame=spans_taps)
+    run, lines = channels * (wide if spans_taps else 1), 1
     depth = depth if on_gpu else _depth(run, depth)
-    period = summation.period(depth, high * wide * channels, summation.run_length(depth, x))
-    has_whole_panels = weight.shape[1] % (tile[1] // filters.panel) == 0
+    if spans_taps:
+        weight = weight.reshape(groups, panels, high, 1, run * filters.panel)
+        if (
+            is_inside
+            and high * run <= _DEEPEST_PATCH
+            and layouts.is_flat(weight[:, :, :, 0], 2)
+            and not on_gpu
+        ):
+            lines, run, depth = high, high * run, high * run
+            weight = weight.reshape(groups, panels, 1, 1, run * filters.panel)
     form = _Form(
-        filters.panel, depth, period, run % depth != 0, has_whole_panels, on_gpu, spans_taps=spans_taps
+        filters.panel,
+        depth,
+        summation.period(depth, high * wide * channels, summation.run_length(depth, x)),
+        is_ragged=run % depth != 0,
+        has_whole_panels=ct.cdiv(outputs // groups, tile[1]) * tile[1] <= panels * filters.panel,
+        is_short=weight.shape[2:4] == (1, 1) and 0 < run <= depth,
+        spans_taps=spans_taps,
+        is_inside=is_inside,
+        lines=lines,
+        on_gpu=on_gpu,
     )
-
-    is_pointwise = groups == high == wide == 1 and axes[0].padding == axes[1].padding == 0
-    if is_pointwise and x.strides[1] != x.itemsize:
-        x, axes = x[:, :, :: axes[0].stride, :: axes[1].stride], [Axis(1, 0, 1)] * 2
-    is_same_plane = axes[0].stride == axes[1].stride == 1 and x.shape[2:] == (height, width)
-    if is_pointwise and is_same_plane and out.array.flags.c_contiguous:
-        out = out.reshape(images * height * width, outputs)
-        pixels = layouts.dense_pixels(x).reshape(images * height * width, channels)
-        form = form._replace(is_short=0 < run <= depth)
-        _pixels(ct.partition(out.array, tile), pixels, weight, bias, form, *out.arguments)
+    count, is_same_plane = images * height * width, pixels.shape[1:3] == (height, width)
+    is_product = groups == high == wide == 1 and axes[0][:2] == axes[1][:2] == (1, 0) and is_same_plane
+    if is_product and out.array.flags.c_contiguous:
+        out = out.reshape(count, outputs)
+        _pixels(
+            ct.partition(out.array, tile), pixels.reshape(count, channels), weight, bias, form, *out.arguments
+        )
         return
-
-    overhangs = list(map(_overhang, axes, (high, wide), x.shape[2:], (height, width)))
-    margins = [axis.padding for axis in axes]
-    if max(*margins, *overhangs) <= 0:
-        pixels, form = layouts.dense_pixels(x), form._replace(is_inside=True)
-    elif spans_taps and channels and 0 <= min(margins) <= max(*margins, *overhangs) <= max(high, wide):
-        # Masks along runs of taps would cost more than a copy of the image that needs none.
-        pixels, form = layouts.framed_pixels(x, margins, overhangs), form._replace(is_inside=True)
-        axes = [axis._replace(padding=0) for axis in axes]
-    else:
-        pixels = layouts.dense_pixels(x)
-    is_short = spans_taps and form.is_inside and 0 < high * run <= _DEEPEST_PATCH and not on_gpu
-    if is_short and layouts.is_flat(weight[:, :, :, 0], 2):
-        weight = weight.reshape(*weight.shape[:2], 1, 1, high * weight.shape[4])
-        form = form._replace(depth=high * run, is_ragged=False, is_short=True, lines=high)
-    lines = _Line(*axes[0], pixels.shape[1], height), _Line(*axes[1], pixels.shape[2], width)
     out = out.reshape(images, height * width, groups, outputs // groups)
     if all(layouts.is_flat(array, 0) for array in (out.array, *out.operands)):
-        out = out.reshape(1, images * height * width, groups, outputs // groups)
+        out = out.reshape(1, count, groups, outputs // groups)
     tiles = ct.partition(out.array, (1, tile[0], 1, tile[1]))
-    _patches(tiles, pixels.reshape(-1), weight, bias, lines, pixels.shape[3], form, *out.arguments)
+    sides = _Line(*axes[0], pixels.shape[1], height), _Line(*axes[1], pixels.shape[2], width)
+    _patches(tiles, pixels.reshape(-1), weight, bias, sides, pixels.shape[3], form, *out.arguments)
 
 
 def panel_for(outputs: int, platform: Platform) -> int:
@@ -279,19 +287,24 @@ def configs(
         columns = max(panel, min(gpu.SIDE, views.power_of_two(outputs, 16)))
         return [{"tile": (rows, columns), "depth": gpu.SPAN} for rows in (gpu.SIDE, gpu.SIDE // 2)]
     pixels = pixels if pixels <= _HEIGHTS[0] else symbolic.rounded_up(pixels)
-    widest = views.power_of_two(outputs, 8) if panel == 1 else ct.cdiv(outputs, panel) * panel
     if panel == 1:
+        widest = views.power_of_two(outputs, 8)
         tiles = [(rows, min(columns, widest)) for rows in _HEIGHTS[:2] for columns in (256, 128, 64)]
     else:
-        tiles = [(rows, widest if widest < 128 else 64) for rows in _HEIGHTS]
+        widest = ct.cdiv(outputs, panel) * panel
+        widths = [widest] if widest < 128 else [64, 32] if panel == 32 else [64]
+        tiles = [(rows, columns) for rows in _HEIGHTS for columns in widths]
 
     def time(tile: tuple[int, int]) -> float:
         """Large tiles share the fetching of their operands, and small ones share the work among threads."""
         down, across = ct.cdiv(pixels, tile[0]), ct.cdiv(outputs, tile[1])
         fetching = (_COPY_COST if panel == 1 else 3) * (down * outputs + across * pixels)
         waiting = min(pixels, tile[0]) * min(outputs, tile[1]) * (platform.threads - 1) / 2
-        spare = -(pixels % tile[0]) % 6
-        return float(groups * ((pixels + spare) * outputs + fetching) + waiting)
+        rows, columns = (
+            pixels + -(pixels % tile[0]) % 6,
+            ct.cdiv(outputs, min(tile[1], 64)) * min(tile[1], 64),
+        )
+        return float(groups * (rows * columns + fetching) + waiting)
 
     depths = (128, 256) if panel > 1 else (256,)
     found = [
@@ -299,7 +312,7 @@ def configs(
     ]
     if panel > 1:
         # With short sums the output's memory sets the pace, and whole rows of it stream best.
-        columns = widest if widest <= 320 else min((256, 192), key=lambda width: -widest % width)
+        columns = widest if widest <= 320 else next(n for n in (256, 192, 320, 128, 64) if -widest % n < 64)
         streams = run <= _DEEPEST_PATCH and run * outputs <= _CACHED_WEIGHTS
         found.insert(0 if streams else 1, {"tile": (48, columns), "depth": _DEEPEST_PATCH})
     return found[:5]
