@@ -1,5 +1,6 @@
 """A filter for each channel. Lanes run along the channels, and neighbouring outputs share their loads."""
 
+import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -88,6 +89,15 @@ def _sums(
     return tuple([x + start for x in summation.sums(0, weight.shape[0] * count, form.period, zeros, add)])
 
 
+def _prefetch(out: ct.Array, image: ct.Array, index: tuple[Any, ...], bottom: Any, form: _Form) -> None:
+    """The next tile's outputs and new inputs. A CPU does not foresee so many short streams by itself."""
+    (number, line, column, part), step = index, min(form.stride, 2)
+    for pixel in ct.static_iter(range(form.pixels)):
+        ct.prefetch(out, (number, line, column + pixel, part), (1, 1, 1, form.lanes))
+    for back, place in ct.static_iter(itertools.product(range(step), range(form.pixels * step))):
+        ct.prefetch(image, (number, bottom - back, column * form.stride + place, part), (1, 1, 1, form.lanes))
+
+
 @ct.kernel
 def _depthwise(
     out: _Wide,
@@ -112,6 +122,8 @@ def _depthwise(
             totals = _sums(
                 image, weight, bias, (number, top, column * form.stride - padding, part), down, form
             )
+            bottom = top + (weight.shape[0] - 1) * down.dilation
+            _prefetch(out, image, (number, line, column + form.pixels, part), bottom, form)
             index = number, line, 0, part
             result = ct.cat(tuple(total[None, None, None] for total in totals), 2)
             result = epilogue.apply(result, tuple(others), index).astype(out.dtype)
@@ -156,8 +168,11 @@ def correlate(
         ct.launch(None, grid, _depthwise, (*arrays, down, across.padding, form, *part.arguments))
 
 
-def configs(channels: int, platform: Platform) -> list[dict[str, Any]]:
-    """Seven sums hide a multiply-add's latency, leave 16 registers room for seven taps, and divide 224."""
+def configs(channels: int, taps: int, stride: int, platform: Platform) -> list[dict[str, Any]]:
+    """Seven sums hide a multiply-add's latency, and leave 16 registers room for a line of seven taps."""
     if platform.device != HOST:
         return [{"tile": (pixels, min(64, views.power_of_two(channels)))} for pixels in (2, 4)]
-    return [{"tile": (pixels, platform.lanes * vectors)} for pixels, vectors in ((7, 1), (4, 2), (8, 1))]
+    tiles = [(7, platform.lanes), (4, 2 * platform.lanes)]
+    # With little arithmetic for each input, it is better to read more of a pixel at once.
+    is_light = taps <= 3 and (stride > 1 or platform.lanes < 16) and channels % tiles[1][1] == 0
+    return [{"tile": tile} for tile in (tiles[::-1] if is_light else tiles)]

@@ -7,7 +7,7 @@ import numpy as np
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Platform
 from tegula.ops.convolution import depthwise, layouts, patches
-from tegula.ops.convolution.contract import Axis, Pair, grouped
+from tegula.ops.convolution.contract import Axis, Pair, grouped, pair
 from tegula.ops.convolution.filters import Filters, FilterSpec, pack
 from tegula.ops.epilogues import Function, Operands, Output
 from tegula.quant.weight import aligned_zeros
@@ -23,9 +23,11 @@ def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
     (groups, outputs, channels), weight = _channels(call), call.tensors["weight"]
     panel = weight.panel if isinstance(weight, FilterSpec) else 1
     if panel == 1 and depthwise.suits(groups, outputs, channels):
-        return depthwise.configs(groups, platform)
-    run = channels * weight.shape[2] * weight.shape[3]
-    return patches.configs(groups, call.sizes["M"], outputs, run, panel, platform)
+        return depthwise.configs(
+            groups, weight.shape[3], pair("stride", call.arguments["stride"])[1], platform
+        )
+    taps = weight.shape[2] * weight.shape[3]
+    return patches.configs(groups, call.sizes["M"], outputs, channels, taps, panel, platform)
 
 
 def prepare(weight: Array, call: Call, platform: Platform) -> Any:

@@ -280,9 +280,8 @@ def panel_for(outputs: int, platform: Platform) -> int:
 
 
 def configs(
-    groups: int, pixels: int, outputs: int, run: int, panel: int, platform: Platform
+    groups: int, pixels: int, outputs: int, channels: int, taps: int, panel: int, platform: Platform
 ) -> list[dict[str, Any]]:
-    """`run` is the length of an output's sum."""
     if platform.device != HOST:
         columns = max(panel, min(gpu.SIDE, views.power_of_two(outputs, 16)))
         return [{"tile": (rows, columns), "depth": gpu.SPAN} for rows in (gpu.SIDE, gpu.SIDE // 2)]
@@ -313,6 +312,9 @@ def configs(
     if panel > 1:
         # With short sums the output's memory sets the pace, and whole rows of it stream best.
         columns = widest if widest <= 320 else next(n for n in (256, 192, 320, 128, 64) if -widest % n < 64)
+        run = channels * taps
+        # Patches that are copied share the first-level cache with the filters.
+        rows = 24 if taps > 1 and run > 64 else 48
         streams = run <= _DEEPEST_PATCH and run * outputs <= _CACHED_WEIGHTS
-        found.insert(0 if streams else 1, {"tile": (48, columns), "depth": _DEEPEST_PATCH})
+        found.insert(0 if streams else 1, {"tile": (rows, columns), "depth": _DEEPEST_PATCH})
     return found[:5]
