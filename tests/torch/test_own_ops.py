@@ -103,6 +103,18 @@ def test_a_formula_that_leaves_torch_s_sight_raises_in_the_backward_pass(referen
         y.sum().backward()
 
 
+def test_an_op_without_a_derivative_or_symbolic_sizes_still_compiles(compiler):
+    @dispatch.define(reference=lambda x: 2 * np.asarray(x, np.float64))
+    def double(x):
+        return like(x) if x.shape[0] in {2, 3} else None
+
+    compiled = compiler(lambda x: double(x.sin()), dynamic=True)
+    y = compiled(x := torch.ones(2, 3, requires_grad=True))
+    torch.testing.assert_close(y, 2 * x.sin())
+    with pytest.raises(ArgumentError, match="torch cannot follow the op's formula"):
+        y.sum().backward()
+
+
 def test_a_registered_gradient_is_preferred_and_may_call_ops():
     @dispatch.define(formula=lambda x, shift: np.round(x) + shift)
     def rounded(x, shift):

@@ -32,6 +32,16 @@ def refusal(name: str, cause: str) -> ArgumentError:
     )
 
 
+def _refuse(grad: Tensor, like: Tensor, message: str) -> Tensor:
+    raise ArgumentError(message)
+
+
+_library = torch.library.Library("tegula", "FRAGMENT")
+_library.define("_refuse(Tensor grad, Tensor like, str message) -> Tensor")
+_library.impl("_refuse", _refuse, "CompositeExplicitAutograd")
+_library.impl("_refuse", lambda grad, like, message: torch.empty_like(like), "Meta")
+
+
 def called(op: Op, arguments: tuple[Any, ...], named: Arguments, options: Arguments) -> Any:
     """Runs a call of `tegula.ops` so that autograd records it."""
     bound = selection.bind(op.definition, arguments, named)
@@ -92,7 +102,13 @@ class _Recorded(torch.autograd.Function):
                 gradient.roles, _applied(definition, function, context.settings, values), strict=True
             )
         if rest := [role for role in wanted if role not in found]:
-            found |= _pulled_back(definition, context.settings, values, rest, grads)
+            try:
+                found |= _pulled_back(definition, context.settings, values, rest, grads)
+            except ArgumentError as error:
+                if not internals.is_fx_tracing():
+                    raise
+                # A compiler traces the backward pass whether or not it will run.
+                found |= {role: torch.ops.tegula._refuse(grads[0], values[role], str(error)) for role in rest}
         return None, None, None, *(found[role] if role in wanted else None for role in values)
 
 

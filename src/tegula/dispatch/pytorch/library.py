@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tegula.dispatch import registry, selection
-from tegula.dispatch.calls import Code, InvalidCall, leaves, mapped
+from tegula.dispatch.calls import Code, InvalidCall, Problem, leaves, mapped
 from tegula.dispatch.op import Op
 from tegula.dispatch.pytorch import autograd, has_tangents, schemas
 from tegula.dispatch.registry import Definition
@@ -89,12 +89,25 @@ class Overload:
     def outputs(self, values: tuple[Any, ...]) -> list[Spec | None]:
         """Of a call on tensors that need have no values, or on descriptions."""
 
-        def described(x: Any) -> Any:
-            return Spec(x.shape, x.dtype, x.stride()) if isinstance(x, Tensor) else x
+        def problem(size: Callable[[Any], Any]) -> Problem:
+            def described(x: Any) -> Any:
+                return (
+                    Spec([*map(size, x.shape)], x.dtype, [*map(size, x.stride())])
+                    if isinstance(x, Tensor)
+                    else x
+                )
 
-        found = self.op.definition.problem(
-            **{role: mapped(described, x) for role, x in self.bound(values).items()}
-        )
+            return self.op.definition.problem(
+                **{role: mapped(described, x) for role, x in self.bound(values).items()}
+            )
+
+        try:
+            found = problem(lambda size: size)
+        except (
+            AttributeError,
+            TypeError,
+        ):  # The contract needs real integers, so the graph serves only these.
+            found = problem(int)
         self._check_count(len(found.outputs))
         return list(found.outputs.values())
 
