@@ -1,6 +1,7 @@
 """Each case is compared with the op's plain result, to which NumPy then applies the same function."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -131,6 +132,28 @@ def test_a_kernel_that_does_not_declare_epilogues_is_passed_over():
         assert ops.matmul(x, x, epilogue=subtract, operands=(x,))[0, 0] == 1
     finally:
         dispatch.unregister(ops.matmul, "older")
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 64), (256, 64), (4, 1, 1)], ids=str)
+def test_a_broadcast_operand_is_not_copied_out_to_the_result_s_size(shape, rng):
+    x, weight, other = (rng.standard_normal(each, np.float32) for each in ((4, 256, 8), (64, 8), shape))
+    out = ops.linear(x, weight, epilogue=subtract, operands=(other,))
+    tracemalloc.start()
+    ops.linear(x, weight, epilogue=subtract, operands=(other,), out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out.nbytes / 2
+    assert_close(out, x @ weight.T - other, 1e-5)
+
+
+def test_a_saved_profile_warms_up_the_calls_that_it_can_hold(tmp_path):
+    x = np.ones((2, 2), np.float32)
+    with dispatch.profile() as profile:
+        ops.matmul(x, x)
+        ops.matmul(x, x, epilogue=subtract, operands=(x,))
+    profile.save(tmp_path / "calls.json")
+    assert dispatch.warmup(profile) == 2
+    assert dispatch.warmup(dispatch.Profile.load(tmp_path / "calls.json")) == 1
 
 
 OUT = np.ones((2, 2))

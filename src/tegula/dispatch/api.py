@@ -23,7 +23,7 @@ from tegula.dispatch import (
     selection,
     tuning,
 )
-from tegula.dispatch.calls import Call, Problem, require_known
+from tegula.dispatch.calls import Call, FunctionName, Problem, require_known
 from tegula.dispatch.op import Op
 from tegula.dispatch.plans import log
 from tegula.dispatch.platforms import Platform
@@ -318,10 +318,11 @@ def warmup(calls: Profile | Iterable[tuple[Any, ...]] | None = None) -> int:
     """Selects, compiles and, if the policy says so, tunes ahead of time. Gives the number of calls.
 
     It takes a profile, or tuples of an op, its arguments and maybe a dict of keywords, or nothing
-    for one sample of each op. It changes no array.
+    for one sample of each op. It changes no array. A saved profile cannot hold a function, so its calls
+    with an epilogue are left out.
     """
     if isinstance(calls, Profile):
-        distinct = calls.distinct()
+        distinct = [x for x in calls.distinct() if FunctionName not in map(type, x.arguments.values())]
         for record in distinct:
             settings, outer = dict(vars(record.policy)), policies.current_policy(record.op)
             if outer.strategy == "autotune":

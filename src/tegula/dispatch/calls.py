@@ -151,6 +151,13 @@ def describe(name: str, value: Any) -> Any:
     return tuple(describe(name, item) for item in value) if is_nested(value) else value
 
 
+@dataclass(frozen=True)
+class FunctionName:
+    """All that a stored call keeps of an argument that is a function."""
+
+    name: str
+
+
 def to_plain(described: Any) -> Any:
     """For JSON."""
     if is_tensor(described):
@@ -158,6 +165,8 @@ def to_plain(described: Any) -> Any:
         kind = next((name for name, cls in kinds.items() if isinstance(described, cls)), "opaque")
         fields = dataclasses.asdict(described) | ({"dtype": kind_of(described)} if kind == "array" else {})
         return {"kind": kind} | {name: x for name, x in fields.items() if (name, x) != ("device", HOST)}
+    if callable(described) or isinstance(described, FunctionName):
+        return {"kind": "function", "name": getattr(described, "name", None) or repr(described)}
     if isinstance(described, tuple):
         return [to_plain(item) for item in described]
     return described if isinstance(described, bool | int | float | str | None) else repr(described)
@@ -171,7 +180,7 @@ def as_json(value: Any) -> Any:
 def from_plain(plain: Any) -> Any:
     if isinstance(plain, dict):
         fields = {name: from_plain(value) for name, value in plain.items() if name != "kind"}
-        return ({"array": Spec} | packed_kinds)[plain["kind"]](**fields)
+        return ({"array": Spec, "function": FunctionName} | packed_kinds)[plain["kind"]](**fields)
     return tuple(map(from_plain, plain)) if isinstance(plain, list) else plain
 
 

@@ -35,8 +35,20 @@ def checked(problem: Problem, epilogue: Any, operands: Any) -> Problem:
     return dataclasses.replace(problem, features=problem.features.union(FEATURES))
 
 
+def _unmerged(operand: ct.Array, index: tuple[Any, ...], shape: tuple[int, ...]) -> ct.Tile:
+    """The tile of an operand whose leading axes count as one, though their strides do not let them merge."""
+    first, *places = tuple(
+        (at * size + ct.arange(size, dtype=ct.int32)).reshape((-1,) + (1,) * (len(shape) - 1 - axis))
+        for axis, (at, size) in enumerate(zip(index, shape, strict=True))
+    )
+    for axis in ct.static_iter(range(operand.ndim - len(shape), 0, -1)):
+        first, place = divmod(first, operand.shape[axis])
+        places = [ct.materialize(place), *places]
+    return ct.gather(operand, (ct.materialize(first), *places))
+
+
 class Epilogue(NamedTuple):
-    """What a kernel takes as a constant. Its operands have the shape of the kernel's output."""
+    """What a kernel takes as a constant. Its operands are broadcast to the kernel's output."""
 
     function: Function
     repeats: tuple[tuple[bool, ...], ...]
@@ -48,6 +60,8 @@ class Epilogue(NamedTuple):
             return y
 
         def load(operand: ct.Array, repeats: tuple[bool, ...]) -> ct.Tile:
+            if operand.ndim > y.ndim:
+                return _unmerged(operand, index, y.shape)
             place = tuple([0 if repeats[axis] else index[axis] for axis in range(y.ndim)])
             shape = tuple([1 if repeats[axis] else y.shape[axis] for axis in range(y.ndim)])
             return ct.broadcast_to(ct.load(operand, place, shape), y.shape)
@@ -86,9 +100,16 @@ class Output(NamedTuple):
         return Output(array, self.function, tuple([views.reshaped(x, array.shape) for x in self.operands]))
 
     def with_rank(self, rank: int = 2) -> tuple[Output, Callable[[], None]]:
-        """As `views.output_with_rank`."""
+        """As `views.output_with_rank`. An operand that would need a copy keeps its axes."""
         array, finish = views.output_with_rank(self.array, rank)
-        return Output(array, self.function, tuple([views.with_rank(x, rank) for x in self.operands])), finish
+
+        def merged(operand: Array) -> Array:
+            try:
+                return operand.reshape(array.shape, copy=False)
+            except ValueError:
+                return operand
+
+        return Output(array, self.function, tuple(map(merged, self.operands))), finish
 
     @property
     def arguments(self) -> tuple[Epilogue, Operands]:

@@ -260,15 +260,16 @@ def correlate(
     )
     count, is_same_plane = images * height * width, pixels.shape[1:3] == (height, width)
     is_product = groups == high == wide == 1 and axes[0][:2] == axes[1][:2] == (1, 0) and is_same_plane
-    if is_product and out.array.flags.c_contiguous:
+    # An operand that differs by image, but not by pixel, keeps the images apart.
+    out = out.reshape(images, height * width, outputs)
+    is_flat = all(layouts.is_flat(array, 0) for array in (out.array, *out.operands))
+    if is_product and is_flat:
         out = out.reshape(count, outputs)
         _pixels(
             ct.partition(out.array, tile), pixels.reshape(count, channels), weight, bias, form, *out.arguments
         )
         return
-    out = out.reshape(images, height * width, groups, outputs // groups)
-    if all(layouts.is_flat(array, 0) for array in (out.array, *out.operands)):
-        out = out.reshape(1, count, groups, outputs // groups)
+    out = out.reshape(*((1, count) if is_flat else (images, height * width)), groups, outputs // groups)
     tiles = ct.partition(out.array, (1, tile[0], 1, tile[1]))
     sides = _Line(*axes[0], pixels.shape[1], height), _Line(*axes[1], pixels.shape[2], width)
     _patches(tiles, pixels.reshape(-1), weight, bias, sides, pixels.shape[3], form, *out.arguments)
