@@ -53,6 +53,14 @@ class Demand:
             for region in op.regions:
                 self._visit(region)
 
+    def _below(self, place: Value) -> Rooms:
+        """The counter of a rising loop stays below its stop. Like a room, a place has 64 bits."""
+        loop = self._owners.get(place.block) if place.op is None else None
+        if loop is None or loop.kind != "for" or place is not place.block.params[0]:
+            return None
+        stop, step = loop.operands[1:3]
+        return (stop,) if stop.constant is None and (step.constant or 0) > 0 else None
+
     def _wanted(self, op: Op) -> list[list[Rooms] | None]:
         """What `op` needs of each operand."""
         wanted: list[list[Rooms] | None] = [None] * len(op.operands)
@@ -71,6 +79,11 @@ class Demand:
             case "reshape":
                 kept = matching_axes(source, op.result.shape)
                 wanted[0] = [result[kept[axis]] if axis in kept else None for axis in range(len(source))]
+            case "insert":
+                wanted[0] = result
+            case "extract":
+                places = zip(op.operands[1:], op.result.shape, strict=True)
+                wanted[0] = [self._below(place) if size == 1 else None for place, size in places]
             case "reduce":
                 wanted[0] = [*result[: op.attrs["axis"]], None, *result[op.attrs["axis"] :]]
             case "mma" | "mma_scaled":

@@ -51,7 +51,7 @@ class Parts(NamedTuple):
 
 
 class Fields(NamedTuple, Generic[T]):
-    """The arrays that kernels read, each with one row for each panel."""
+    """The arrays that kernels read. The first `ENCODED` are the weight, and have one row for each panel."""
 
     codes: T
     high_codes: T | None
@@ -59,6 +59,14 @@ class Fields(NamedTuple, Generic[T]):
     offsets: T | None
     super_scales: T | None
     super_offsets: T | None
+    column_moments: T | None = None
+    unit_moments: T | None = None
+    """These two, and the next, are what `moments` measured."""
+    row_sums: T | None = None
+    panel_norms: T | None = None
+
+
+ENCODED = 6
 
 
 def padded_rows(array: Array, multiple: int = PANEL) -> Array:
@@ -120,7 +128,7 @@ def to_parts(layout: Layout, fields: Fields[Array]) -> Parts:
     quads = _unpack_plane(fields.codes, low)
     if fields.high_codes is not None:
         quads |= _unpack_plane(fields.high_codes, high) << low
-    rest: list[Any] = [None if field is None else deinterleave(field) for field in fields[2:]]
+    rest: list[Any] = [None if field is None else deinterleave(field) for field in fields[2:ENCODED]]
     if layout.nibble_scales:
         rest[:2] = rest[0] & 15, rest[0] >> 4
     return Parts(quads.view(np.uint8), *rest)

@@ -1,10 +1,10 @@
 """Reads a packed weight inside a kernel. Every function here is tile code."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tegula.tile as ct
-from tegula.quant.layout import PANEL, PLANES, QUAD, UNIT, Fields, Layout
+from tegula.quant.layout import ENCODED, PANEL, PLANES, QUAD, UNIT, Fields, Layout
 
 _SCALES_AHEAD = 256
 
@@ -31,13 +31,39 @@ def span_for(layout: Layout | None, depth: int, limit: int) -> int:
     return max(fitting)
 
 
-def _row_part(field: ct.Array, panel: ct.Tile, place: ct.Tile | int, size: int) -> ct.Tile:
-    return ct.load(field, (panel, place), (1, size))
+class _Place(NamedTuple):
+    """Span number `turn` of a panel."""
+
+    panel: Any
+    turn: Any
+    span: int
+    check_bounds: bool
+
+    def part(self, field: ct.Array, number: Any, size: int) -> ct.Tile:
+        return ct.load(field, (self.panel, number), (1, size), check_bounds=self.check_bounds)
+
+    def plane(self, field: ct.Array, bits: int) -> ct.Tile:
+        if self.span == 1:
+            quad, fields = self.turn // QUAD, 8 // bits
+            words = ct.unpack_from_bytes(
+                self.part(field, quad // fields, PANEL * QUAD).reshape(-1), ct.uint32
+            )
+            shifted = words >> (self.turn % QUAD * 8 + quad % fields * bits)
+            return (shifted & ((1 << bits) - 1)).astype(ct.uint8).reshape((1, PANEL))
+        words = self.part(field, self.turn, self.span * PANEL * bits // 8).reshape((-1, PANEL, QUAD))
+        quads = words if bits == 8 else ct.bit_fields(words, bits, axis=1).reshape((-1, PANEL, QUAD))
+        return quads.permute((0, 2, 1)).reshape((self.span, PANEL))
+
+    def factors(self, field: ct.Array, group: int) -> ct.Tile:
+        count = max(1, self.span // group)
+        return self.part(field, self.turn // max(1, group // self.span), count * PANEL).reshape(
+            (count, PANEL)
+        )
 
 
 def require_whole_spans(layout: Layout, fields: Fields[ct.Array], span: int) -> None:
     """Lets the compiler leave out all edge code."""
-    for field, size in ct.static_iter(zip(fields, _part_sizes(layout, span), strict=True)):
+    for field, size in ct.static_iter(zip(fields[:ENCODED], _part_sizes(layout, span), strict=True)):
         if field is not None:
             ct.require(field.shape[1] % size == 0, "a packed weight's arrays do not fit its layout")
 
@@ -50,40 +76,36 @@ def _part_sizes(layout: Layout, span: int) -> tuple[int, ...]:
     return span * PANEL * low // 8, span * PANEL * high // 8, groups, groups, super_groups, super_groups
 
 
-def _plane(field: ct.Array, panel: ct.Tile, turn: ct.Tile | int, span: int, bits: int) -> ct.Tile:
-    words = _row_part(field, panel, turn, span * PANEL * bits // 8).reshape((-1, PANEL, QUAD))
-    quads = words if bits == 8 else ct.bit_fields(words, bits, axis=1).reshape((-1, PANEL, QUAD))
-    return quads.permute((0, 2, 1)).reshape((span, PANEL))
-
-
-def _factors(field: ct.Array, panel: ct.Tile, turn: ct.Tile | int, span: int, group: int) -> ct.Tile:
-    count = max(1, span // group)
-    return _row_part(field, panel, turn // max(1, group // span), count * PANEL).reshape((count, PANEL))
-
-
 def _times(factors: ct.Tile, coarse: ct.Tile) -> ct.Tile:
     grouped = factors.reshape((coarse.shape[0], -1, PANEL)) * coarse.astype(ct.float32)[:, None, :]
     return grouped.reshape(factors.shape)
 
 
 def load_block(
-    layout: Layout, fields: Fields[ct.Array], panel: ct.Tile, turn: ct.Tile | int, span: int
+    layout: Layout,
+    fields: Fields[ct.Array],
+    panel: ct.Tile,
+    turn: ct.Tile | int,
+    span: int,
+    *,
+    check_bounds: bool = True,
 ) -> Block:
-    low, high = PLANES[layout.bits]
-    codes = _plane(fields.codes, panel, turn, span, low)
+    """`span` is one column, or whole units."""
+    (low, high), place = PLANES[layout.bits], _Place(panel, turn, span, check_bounds)
+    codes = place.plane(fields.codes, low)
     if fields.high_codes is not None:
-        codes |= _plane(fields.high_codes, panel, turn, span, high) << low
-    scales = _factors(fields.scales, panel, turn, span, layout.group)
+        codes |= place.plane(fields.high_codes, high) << low
+    scales = place.factors(fields.scales, layout.group)
     offsets = None
     if layout.nibble_scales:
         scales, offsets = scales & 15, (scales >> 4).astype(ct.float32)
     elif fields.offsets is not None:
-        offsets = _factors(fields.offsets, panel, turn, span, layout.group).astype(ct.float32)
+        offsets = place.factors(fields.offsets, layout.group).astype(ct.float32)
     scales = scales.astype(ct.float32)
     if fields.super_scales is not None:
-        scales = _times(scales, _factors(fields.super_scales, panel, turn, span, layout.super_group))
+        scales = _times(scales, place.factors(fields.super_scales, layout.super_group))
     if offsets is not None and fields.super_offsets is not None:
-        offsets = -_times(offsets, _factors(fields.super_offsets, panel, turn, span, layout.super_group))
+        offsets = -_times(offsets, place.factors(fields.super_offsets, layout.super_group))
     if offsets is not None and layout.offsets == "zero_point":
         offsets = -offsets * scales
     return Block(codes, scales, offsets)

@@ -16,9 +16,10 @@ import numpy as np
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError
 from tegula.quant import layout as layouts
+from tegula.quant import moments
 from tegula.quant.formats import BY_NAME, FORMATS
 from tegula.quant.formats.base import Flaw, Format, Reader, chunks, dtype_named, each_part
-from tegula.quant.layout import PANEL, PLANES, UNIT, Fields, Layout, Parts
+from tegula.quant.layout import ENCODED, PANEL, PLANES, UNIT, Fields, Layout, Parts
 from tegula.quant.stored import Source
 
 DENSE_PANELS = 4
@@ -131,8 +132,8 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that kernels read."""
-        return sum(field.nbytes for field in self.fields if field is not None)
+        """The bytes of the codes, scales and offsets."""
+        return sum(field.nbytes for field in self.fields[:ENCODED] if field is not None)
 
     @property
     def device(self) -> str:
@@ -161,7 +162,7 @@ class PackedWeight:
 
     def _panels(self, start: int, stop: int) -> list[Any]:
         panels = slice(start // PANEL, -(-stop // PANEL))
-        return [None if field is None else np.asarray(field[panels]) for field in self.fields]
+        return [None if field is None else np.asarray(field[panels]) for field in self.fields[:ENCODED]]
 
     def parts(self, start: int, stop: int) -> Parts:
         """Some rows of a matrix, as its format's `Reader` gave them."""
@@ -233,6 +234,10 @@ def assemble(spec: PackedSpec, read: Reader, remainder: Mapping[str, Array] | No
             for field, piece in zip(fields, pieces, strict=True):
                 if field is not None and piece is not None:
                     field[index][start // PANEL :][: len(piece)] = piece
+    if spec.layout:
+        for place, measured in enumerate(moments.measure(spec.layout, fields[:ENCODED], spec.shape), ENCODED):
+            fields[place] = aligned = _aligned_zeros(measured.shape, measured.dtype)
+            aligned[...] = measured
     return PackedWeight(spec, fields, remainder)
 
 

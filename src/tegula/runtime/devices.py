@@ -21,6 +21,7 @@ BACKENDS = (HOST, "interpreter", *GPUS)
 _MOST_HELD = 256
 
 _is_holding: ContextVar[bool] = ContextVar("is_holding", default=False)
+_is_native: ContextVar[bool] = ContextVar("is_native", default=False)
 is_working: ContextVar[bool] = ContextVar("is_working", default=False)
 """A back end may use torch's operators, which a capture must not take for the user's."""
 
@@ -30,7 +31,17 @@ def backend() -> str:
     name = os.environ.get("TEGULA_BACKEND", "").strip().lower() or HOST
     if name not in BACKENDS:
         raise SettingError(f"TEGULA_BACKEND is {name!r}; expected one of {', '.join(BACKENDS)}")
-    return name
+    return HOST if _is_native.get() else name
+
+
+@contextlib.contextmanager
+def natively() -> Iterator[None]:
+    """Launches on host arrays are compiled for the CPU, whatever `TEGULA_BACKEND` says."""
+    token = _is_native.set(True)
+    try:
+        yield
+    finally:
+        _is_native.reset(token)
 
 
 def canonical(device: object) -> str:

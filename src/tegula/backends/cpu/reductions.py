@@ -99,6 +99,8 @@ def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
             width //= 2
     needs = tiles.needs(op.result) if len(results) == 1 else [None] * (len(fold.shape) - 1)
 
+    is_any = results[0].element.bits == 1 and [each.kind for each in op.regions[0].ops] == ["or"]
+
     def folded(starts: list[Index], lanes: int, least: int) -> list[Val]:
         """Along the axis, and then by halves down to `least` lanes."""
         totals = fold.start(lanes)
@@ -111,6 +113,8 @@ def reduce(tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
             [Span(length, width if is_across_lanes else 1)], step, cost=fold.cost * max(1, lanes // 8)
         )
         values = [total.get() for total in totals]
+        if least == 1 < lanes and is_any:
+            return [~(~values[0]).all()]
         while lanes > least:
             lanes //= 2
             values = fold.combine(

@@ -149,7 +149,8 @@ class _Placer:
         if loop is None or loop.kind != "for" or index is not index.block.params[0]:
             return False
         start, stop, step = loop.operands[:3]
-        return value_range(start)[0] >= 0 and value_range(step)[0] > 0 and self._equal(stop, limit)
+        stops_in_time = self._equal(stop, limit) or value_range(stop)[1] <= value_range(limit)[0]
+        return value_range(start)[0] >= 0 and value_range(step)[0] > 0 and stops_in_time
 
     def _equal(self, left: Value, right: Value) -> bool:
         left, right = self.builder.canonical(left), self.builder.canonical(right)

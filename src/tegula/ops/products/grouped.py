@@ -68,11 +68,18 @@ def sorted_rows(x: Array, grouping: Grouping) -> Array:
 
 
 @ct.kernel
-def _list_tiles(tiles: ct.Array, starts: ct.Array, height: ct.Tile) -> None:
-    """Each row of `tiles` gets an expert and a range of rows. Those that are left over get an empty range."""
+def _list_tiles(tiles: ct.Array, owners: ct.Array, starts: ct.Array, height: ct.Tile) -> None:
+    """Each row of `tiles` gets an expert and a range of rows. Those that are left over get an empty range.
+
+    `owners` gets each sorted row's expert, or the first where it has none.
+    """
+    for row in range(ct.load(starts, starts.shape[0] - 1, ()), owners.shape[0]):
+        ct.store(owners, row, 0)
     count = 0
     for expert in range(starts.shape[0] - 1):
         end = ct.load(starts, expert + 1, ())
+        for row in range(ct.load(starts, expert, ()), end):
+            ct.store(owners, row, expert)
         for start in range(ct.load(starts, expert, ()), end, height):
             ct.store(
                 tiles, (count, 0), ct.astile(((expert, start, min(start + height, end)),), dtype=ct.int32)
@@ -106,7 +113,8 @@ def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Ar
         (rows.shape[0], columns), np.float64 if rows.dtype == np.float64 else np.float32, like=rows
     )
     tiles = np.empty((min(rows.shape[0], rows.shape[0] // height + experts), 3), np.int32, like=rows)
-    ct.launch(None, (1,), _list_tiles, (tiles, grouping.starts, height))
+    owners = np.empty(rows.shape[0], np.int32, like=rows)
+    ct.launch(None, (1,), _list_tiles, (tiles, owners, grouping.starts, height))
     arrays: Arrays = (weight,)
     if isinstance(weight, PackedWeight):
         arrays = tuple(
@@ -116,6 +124,6 @@ def multiply(rows: Array, weight: Any, grouping: Grouping, method: Method) -> Ar
         None,
         (tiles.shape[0], ct.cdiv(columns, width)),
         _multiply,
-        (out, method.rows(rows, arrays), arrays, tiles, experts, method),
+        (out, method.rows(rows, arrays, owners), arrays, tiles, experts, method),
     )
     return out

@@ -1,148 +1,134 @@
 """Methods that round the activations to integers, and multiply them with the packed codes.
 
 For one group, `x . w = step * scale * (x_codes . w_codes) + sum(x) * offset`. The first term is an
-integer dot product; the second is a small float product over the groups.
+integer dot product; the second is a small float product over the groups. What `rounding` left out of a
+row is added afterwards, in floats.
 """
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform, Precision
 from tegula.dispatch.platforms import this_platform
-from tegula.ops import views
+from tegula.ops import summation, views
+from tegula.ops.products import rounding
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
-from tegula.quant import tiles
+from tegula.ops.products.rounding import Rounded, Rounding
+from tegula.quant import tables, tiles
 from tegula.quant.layout import PANEL, QUAD, UNIT, Fields, Layout
 
 INT8_ERROR = 1.5e-2
 _REGISTER_ROWS = 4
-# Rows a multiple of the page size apart would all compete for the same cache sets.
-_ROW_STAGGER = 64
+# A group rounds the total once or twice, so even this many columns stay well within the tightest bound.
+_RUN_LENGTH = 16384
+_TERMS_A_RUN = 64
 _PREFETCH_BYTES = 1024
 _CACHED_ACTIVATIONS = 4 << 20
 _FAST_DOTS = frozenset({"avxvnni", "avx512bw", "dotprod"})
-
-
-class _Values(NamedTuple):
-    """A code's value is `(table[code] - zero) * factor`. Without a table, it is the code that counts."""
-
-    table: tuple[int, ...] | None
-    zero: int
-    factor: float
-    is_wide: bool = False
-    """The table holds int16, not unsigned bytes."""
-
-
-@functools.cache
-def _values(layout: Layout, tolerance: float) -> _Values:
-    """The smallest whole numbers within a relative `tolerance`, since smaller ones multiply faster."""
-    if layout.table is None:
-        return _Values(None, layout.zero, 1.0)
-    table = np.array(layout.table)
-    for largest in (31, 63, 127, 255, 2047, 8191, 16383):
-        is_wide = largest > 255
-        reach = abs(table).max() if is_wide else np.ptp(table)
-        factors = reach / np.arange(1, largest - 1, 1 / 4 if is_wide else 1 / 16)
-        wholes = np.rint(table / factors[:, None])
-        errors = np.linalg.norm(table - wholes * factors[:, None], axis=1)
-        if errors.min() <= tolerance * np.linalg.norm(table):
-            break
-    whole = wholes[errors.argmin()]
-    zero = 0 if is_wide else -int(whole.min())
-    return _Values(
-        tuple(int(entry) + zero for entry in whole), zero, float(factors[errors.argmin()]), is_wide
-    )
-
-
-@ct.kernel
-def _round_rows(
-    codes: ct.Partition, steps: ct.Partition, sums: ct.Partition, x: ct.Array, factors: tuple[Any, Any]
-) -> None:
-    """Each group of a row gets a step of its own. `sums` holds the rounded values' sum for each offset.
-
-    Both are stored times their `factors`, which spares the product from multiplying every scale.
-    """
-    largest = ct.static_eval(codes.dtype.limits[1])
-    groups = ct.load(x, codes.index, codes.tile_shape).astype(ct.float32).reshape((steps.tile_shape[1], -1))
-    # As integers, magnitudes compare in one instruction, and a NaN is the largest and so is not lost.
-    peak = ct.bitcast(ct.max(ct.bitcast(groups, ct.int32) & 0x7FFFFFFF, 1, keepdims=True), ct.float32)
-    step = ct.where(peak < 1e-30, 1e-30, peak) * (1 / largest)
-    # Adding this leaves the nearest integer in the low bits, with no conversion.
-    anchor = 1.5 * 2**23
-    whole = ct.bitcast(ct.fma(groups, 1 / step, anchor), ct.int32) - ct.bitcast(anchor, ct.int32)
-    codes.store(whole.astype(codes.dtype).reshape(codes.tile_shape))
-    steps.store((step * factors[0]).reshape(steps.tile_shape))
-    parts = whole.reshape((groups.shape[0], max(1, sums.tile_shape[1] // groups.shape[0]), -1))
-    totals = (ct.sum(parts, 2).astype(ct.float32) * (step * factors[1])).reshape((sums.tile_shape[1], -1))
-    sums.store((totals if totals.shape[1] == 1 else ct.sum(totals, 1)).reshape(sums.tile_shape))
 
 
 @dataclass(frozen=True, eq=False)
 class _OnIntegers:
     """Each is made once, so it is hashed by identity."""
 
-    bits: int
-    group: int
-    tolerance: float
-    layout: Layout
+    rounding: Rounding
     tile: tuple[int, int]
     span: int
     period: int
-    folds: int = 1
-
-    @property
-    def summed(self) -> int:
-        """The columns that share one offset and one step at most."""
-        return min(self.layout.group, UNIT)
-
-    @functools.cached_property
-    def _factors(self) -> tuple[float, float]:
-        _, zero, factor, _ = _values(self.layout, self.tolerance)
-        return factor, -zero * factor if self.layout.offsets == "none" else 1.0
+    folds: int
 
     def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
-        count = x.shape[0]
-        (codes, steps, sums), tile_shapes = _scratch(self, count, x.shape[1])
-        arrays = np.empty(*codes, like=x), np.empty(*steps, like=x), np.empty(*sums, like=x)
-        if count > 1:
-            arrays = arrays[0][:, :-_ROW_STAGGER], *arrays[1:]
-        filled = arrays if arrays[0].shape[0] == count else [array[:count] for array in arrays]
-        _round_rows(*map(ct.partition, filled, tile_shapes), x, self._factors)
-        return arrays
+        # A tile in registers has no edge code. What its spare rows hold never reaches the output.
+        multiple = self.tile[0] if self.tile[0] <= _REGISTER_ROWS else 1
+        return tuple(rounding.round_rows(x, Fields(*weight), owners, self.rounding, multiple))
 
     def require(self, rows: Arrays, weight: Arrays) -> None:
-        tiles.require_whole_spans(self.layout, Fields(*weight), self.span)
-        for array, columns in zip(rows, (1, self.group, self.summed), strict=True):
+        tiles.require_whole_spans(self.rounding.layout, Fields(*weight), self.span)
+        for array, columns in zip(rows[:3], (1, self.rounding.group, self.rounding.summed), strict=True):
             ct.require(array.shape[1] % (self.span // columns) == 0)
             if self.tile[0] <= _REGISTER_ROWS:
                 ct.require(array.shape[0] % self.tile[0] == 0)
 
     def multiply(self, rows: Arrays, weight: Arrays, row: Any, column: Any, expert: Any) -> ct.Tile:
-        fields = Fields(*weight)
+        rounded, fields, height = Rounded(*rows), Fields(*weight), self.tile[0]
         first, apart = column + stack_offset(fields.codes, expert), fields.codes.shape[0] // self.folds
-        totals = tuple(ct.zeros(self.tile, ct.float32) for _ in ct.static_iter(range(self.folds)))
-        for turn in range(rows[0].shape[1] // self.span):
-            totals = tuple(
+        # Counted up front and in 64 bits, the lines tell the compiler which rows it can leave out.
+        lines: Any = (
+            self.folds if height == 1 else min(height, rounded.x.shape[0] - row * height).astype(ct.int64)
+        )
+
+        def add(totals: summation.Tiles, turn: Any) -> summation.Tiles:
+            return tuple(
                 self._add_span(total, rows, fields, row, first + fold * apart, turn)
                 for fold, total in enumerate(totals)
             )
-        return totals[0] if self.folds == 1 else ct.cat(totals, 0)
+
+        zeros = (ct.zeros(self.tile, ct.float32),) * self.folds
+        totals = summation.sums(0, rounded.codes.shape[1] // self.span, self.period, zeros, add)
+        # Only a copy may be indexed at run time, if the totals are to be in registers.
+        total = ct.cat(totals, 0) if height <= _REGISTER_ROWS else totals[0]
+        for line in range(lines):
+            own, panel = (
+                (row, first + line * apart) if height == 1 else (row * height + line.astype(ct.int32), first)
+            )
+            outputs = self._completed(ct.extract(total, (line, 0), (1, PANEL)), rounded, fields, own, panel)
+            total = ct.insert(total, (line, 0), outputs)
+        return total
+
+    def _completed(
+        self, outputs: ct.Tile, rounded: Rounded, fields: Fields[Any], row: Any, panel: Any
+    ) -> ct.Tile:
+        """One row's outputs, with what its rounding left out, or made anew in floats if they cancelled.
+
+        Only rows and panels that the integers have been through come here, so no load needs a check.
+        """
+
+        def note(name: int) -> ct.Tile:
+            return ct.load(rounded.notes, (row, name), (), check_bounds=False)
+
+        def reaches(outputs: ct.Tile, floor: int) -> ct.Tile:
+            norm = ct.load(fields.panel_norms, (panel, 0), (), check_bounds=False)
+            return rounding.any_of(abs(outputs) >= note(floor) * norm)
+
+        def weights(number: Any, span: int) -> ct.Tile:
+            block = tiles.load_block(self.rounding.layout, fields, panel, number, span, check_bounds=False)
+            return tiles.dequantized(self.rounding.layout, block)
+
+        def add_outlier(total: ct.Tile, number: Any) -> ct.Tile:
+            column = ct.load(rounded.outliers, (row, number), (), check_bounds=False)
+            value = ct.load(rounded.x, (row, column), (), check_bounds=False).astype(ct.float32)
+            return ct.fma(value - note(rounding.LEVEL), weights(column, 1), total)
+
+        def add_unit(total: ct.Tile, unit: Any) -> ct.Tile:
+            values = ct.gather(rounded.x, (row, unit * UNIT + ct.arange(UNIT, dtype=ct.int32)))
+            return total + ct.mma(values.astype(ct.float32)[None], weights(unit, UNIT), zeros)
+
+        if reaches(outputs, rounding.ALARM):
+            return outputs
+        count, zeros = note(rounding.OUTLIERS).astype(ct.int32), ct.zeros((1, PANEL), ct.float32)
+        if note(rounding.LEVEL) != 0:
+            outputs += note(rounding.LEVEL) * ct.load(
+                fields.row_sums, (panel, 0), (1, PANEL), check_bounds=False
+            )
+        outputs += summation.total(count, 0, zeros, add_outlier)
+        if count != rounding.IN_FLOATS and reaches(outputs, rounding.FLOOR):
+            return outputs
+        return summation.total(rounded.codes.shape[1] // UNIT, _TERMS_A_RUN, zeros, add_unit)
 
     def _add_span(
         self, total: ct.Tile, rows: Arrays, fields: Fields[ct.Array], row: Any, panel: Any, turn: Any
     ) -> ct.Tile:
-        (codes, steps, sums), layout, span, height = rows, self.layout, self.span, self.tile[0]
-        table, zero, factor, is_wide = ct.static_eval(_values(layout, self.tolerance))
+        (codes, steps, sums), (layout, bits, group) = rows[:3], self.rounding[:3]
+        span, height = self.span, self.tile[0]
+        table, zero, factor, is_wide, _ = ct.static_eval(tables.wholes(layout, bits))
         ahead = ct.cdiv(_PREFETCH_BYTES * 8, span * PANEL * layout.bits)
         tiles.prefetch_block(layout, fields, panel, turn + ahead, span)
         block = tiles.load_block(layout, fields, panel, turn, span)
         left = ct.load(codes, (row, turn), (height, span))
-        left_steps = ct.load(steps, (row, turn), (height, span // self.group))
+        left_steps = ct.load(steps, (row, turn), (height, span // group))
         right, scales, offsets = block
         if table is not None:
             right = ct.lookup(ct.astile(table, dtype=ct.int16 if is_wide else ct.uint8), right)
@@ -151,22 +137,9 @@ class _OnIntegers:
             offsets = scales if offsets is None else offsets - scales * (zero * factor)
         if offsets is None:
             return total
-        count = span // self.summed
+        count = span // self.rounding.summed
         spread = ct.broadcast_to(offsets[:, None, :], (offsets.shape[0], count // offsets.shape[0], PANEL))
         return ct.mma(ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total)
-
-
-def _scratch(method: _OnIntegers, count: int, depth: int) -> tuple[Any, Any]:
-    """The shape and dtype of each rounded array, and the tiles in which they are filled."""
-    height, depth = method.tile[0], ct.cdiv(depth, UNIT) * UNIT
-    # A tile in registers has no edge code. What its spare rows hold never reaches the output.
-    rows = ct.cdiv(count, height) * height if height <= _REGISTER_ROWS else count
-    span = min((256, 192, 320), key=lambda span: -depth % span)
-    arrays = (
-        ((rows, depth + _ROW_STAGGER * (count > 1)), np.dtype(f"int{method.bits}")),
-        *(((rows, depth // columns), np.dtype(np.float32)) for columns in (method.group, method.summed)),
-    )
-    return arrays, tuple((1, span // columns) for columns in (1, method.group, method.summed))
 
 
 def _is_decoded_in_place(shape: Shape) -> bool:
@@ -196,10 +169,10 @@ def _configs(shape: Shape) -> list[Config]:
     return folded + configs
 
 
-def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform: Platform) -> float:
+def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> float:
     """How many times the float32 rate the dot instructions reach, less what scaling each group costs."""
     layout = shape.weight.layout
-    values = _values(layout, tolerance)
+    values = tables.wholes(layout, bits)
     largest = max(values.table or [(1 << layout.bits) - 1])
     has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(platform.features)
     has_dot = has_vnni or ("dotprod" in platform.features and largest < 128)
@@ -210,13 +183,17 @@ def _efficiency(bits: int, group: int, tolerance: float, shape: Shape, platform:
     return 1.1 * (on_bytes if bits == 8 and not values.is_wide else 1.2) * scaled_every / (scaled_every + 4)
 
 
-def _family(name: str, bits: int, group: int, bound: float, tolerance: float) -> Family:
-    """`tolerance` is the part of the bound that rounding a table may take. The two errors add in squares."""
+def _family(name: str, bits: int, group: int, bound: float, floor: float) -> Family:
+    @functools.cache
+    def build(layout: Layout, tile: tuple[int, int], span: int, period: int, folds: int = 1) -> _OnIntegers:
+        return _OnIntegers(Rounding(layout, bits, group, bound, floor), tile, span, period, folds)
+
     return Family(
         name=name,
-        build=functools.cache(functools.partial(_OnIntegers, bits, group, tolerance)),
+        build=build,
+        run_length=lambda span, x: _RUN_LENGTH,
         configs=_configs,
-        efficiency=functools.partial(_efficiency, bits, group, tolerance),
+        efficiency=functools.partial(_efficiency, bits, group),
         precision=Precision(
             max_relative=bound, bit_stable=True, notes=f"activations rounded to int{bits}, {group} at a time"
         ),
@@ -226,6 +203,8 @@ def _family(name: str, bits: int, group: int, bound: float, tolerance: float) ->
 
 
 # Where one value dominates each group of g, int8 adds an error of sqrt((g - 1) / 12) / 127.
-INT16 = _family("tile_int16", 16, 32, 1e-4, 4e-5)
-INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 4e-3)
-INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 7.7e-3)
+# A floor of 1.6 keeps any cancellation within the bound. Real rows on int8 come so near to theirs that it
+# would send one panel in fifty to floats, at half as much time again, so there it is lower.
+INT16 = _family("tile_int16", 16, 32, 1e-4, 1.6)
+INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 1.0)
+INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 1.0)

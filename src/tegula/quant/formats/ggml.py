@@ -202,8 +202,6 @@ class Blocks(Format):
                     codes, steps.astype(scale_place.dtype), -lows.astype(np.float16) if biased else None
                 )
             scales, offsets = rng.integers(*self.scale_range, (2, *groups), scale_place.dtype)
-            # As in real checkpoints, a group lies roughly around zero.
-            offsets, lows = scales - scales // 4 + offsets // 4, (3 * steps * largest + lows) / 4
             step, low = ((factors / self.scale_range[1]).astype(np.float16) for factors in (steps, lows))
             return Parts(codes, scales, offsets if biased else None, step, low if biased else None)
 
