@@ -153,7 +153,7 @@ def verify(
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
-    """Test each kernel's results and precision claims against float64. Exits with 1 on a broken claim."""
+    """Test each kernel's results and precision claims against float64. Exits with 1 unless all hold."""
     from tegula import dispatch
     from tegula.dispatch.calls import require_known
 
@@ -173,7 +173,8 @@ def verify(
         output.print_json([_verdict_fields(verdict) for verdict in verdicts])
     else:
         output.print_table(("Op", "Kernel", "Cases", "Claim", "Worst", "Result"), map(_verdict_row, verdicts))
-    raise typer.Exit(not all(verdict.passed for verdict in verdicts))
+    tried = [verdict.passed for verdict in verdicts if not verdict.is_for_another_platform]
+    raise typer.Exit(not (tried and all(tried)))
 
 
 def _verdict_fields(verdict: "Verdict") -> dict[str, Any]:
@@ -183,7 +184,8 @@ def _verdict_fields(verdict: "Verdict") -> dict[str, Any]:
 
 
 def _verdict_row(verdict: "Verdict") -> tuple[Any, ...]:
-    result = verdict.failures[0] if verdict.failures else "holds" if verdict.cases else "not run"
+    untried = "for another platform" if verdict.is_for_another_platform else "no sample reaches it"
+    result = verdict.failures[0] if verdict.failures else "holds" if verdict.cases else untried
     worst = f"{verdict.worst['max_relative']:.1e}"
     return verdict.op, verdict.kernel, verdict.cases, verdict.claim, worst, result
 

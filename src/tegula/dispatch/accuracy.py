@@ -9,17 +9,39 @@ import numpy as np
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
 from tegula.dispatch import running
+from tegula.dispatch.calls import mapped
 from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.registry import Definition
 
 # For a kernel that claims nothing, a result is still wrong past this.
 _GROSS_ERROR = 0.05
+_ROUNDINGS = 8
 
 
 def expected_of(definition: Definition, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
     with np.errstate(all="ignore"):
         results = definition.reference(**running.with_copies(arguments, definition.mutates))
         return tuple(np.array(part, np.float64) for part in running.as_outputs(results) if part is not None)
+
+
+def noise_of(definition: Definition, arguments: Mapping[str, Any], accumulate: str) -> list[float]:
+    """How far each result moves if the inputs are off by a few roundings. It is large where a sum cancels."""
+    rng, step = np.random.default_rng(0), _ROUNDINGS * float(np.finfo(accumulate).eps)
+
+    def expected(reach: float) -> tuple[Array, ...]:
+        def nudged(x: Any) -> Any:
+            is_float = isinstance(x, np.ndarray) and dtypes.as_dtype(x.dtype).is_float
+            return (
+                np.asarray(x.astype(np.float64) * (1 + rng.uniform(-reach, reach, x.shape)))
+                if is_float
+                else x
+            )
+
+        return expected_of(definition, {name: mapped(nudged, value) for name, value in arguments.items()})
+
+    with np.errstate(all="ignore"):
+        moves = [a - b for a, b in zip(expected(step), expected(0), strict=True)]
+    return [float(np.linalg.norm(move[np.isfinite(move)])) for move in moves]
 
 
 def poison(outputs: Sequence[Array]) -> None:
@@ -29,13 +51,16 @@ def poison(outputs: Sequence[Array]) -> None:
         bits[...] = np.iinfo(bits.dtype).max
 
 
-def errors(results: Sequence[Array], expected: Sequence[Array]) -> dict[str, float]:
-    pairs = zip(map(np.asarray, results), expected, strict=True)
-    found = [_errors(result, truth) for result, truth in pairs if result.size]
+def errors(
+    results: Sequence[Array], expected: Sequence[Array], noise: Sequence[float] = ()
+) -> dict[str, float]:
+    """A result that is off by no more than its `noise` has no relative error."""
+    cases = zip(map(np.asarray, results), expected, noise or [0.0] * len(expected), strict=True)
+    found = [_errors(result, truth, excused) for result, truth, excused in cases if result.size]
     return {name: max((each[name] for each in found), default=0.0) for name in BOUNDS}
 
 
-def _errors(result: Array, truth: Array) -> dict[str, float]:
+def _errors(result: Array, truth: Array, noise: float) -> dict[str, float]:
     with np.errstate(all="ignore"):
         got, rounded = result.astype(np.float64), truth.astype(result.dtype).astype(np.float64)
         special = ~np.isfinite(rounded)
@@ -49,9 +74,9 @@ def _errors(result: Array, truth: Array) -> dict[str, float]:
     distance = np.abs(got - truth)
     # Rounding to the output's dtype accounts for up to half a place, and is not the kernel's doing.
     beyond = np.maximum(distance - place / 2, 0.0)
-    size = np.linalg.norm(truth)
+    size, error = np.linalg.norm(truth), np.linalg.norm(beyond)
     return {
-        "max_relative": float(np.linalg.norm(beyond) / size if size else np.inf if beyond.any() else 0.0),
+        "max_relative": float(0.0 if error <= noise else error / size if size else np.inf),
         "max_ulp": float((distance / place).max(initial=0.0)),
         "max_absolute": float(beyond.max(initial=0.0)),
     }

@@ -15,8 +15,12 @@ from tegula.runtime import timing
 from tegula.runtime.arrays import Spec, is_array
 from tegula.runtime.device_arrays import viewed
 
-FAMILIES = ("normal", "wide", "outliers")
-_OUTLIER_SHARE, _OUTLIER_SIZE = 0.01, 30.0
+FAMILIES = ("normal", "wide", "outliers", "one_signed", "constant", "long", "spikes", "weight_mean")
+CONSTANT_FAMILIES = ("constant", "long")
+SPIKES = slice(5, None, 64)
+"""The columns where that family's rows are large and its weights small."""
+_OUTLIER_SHARE, _OUTLIER_SIZE, _SPIKE_SIZE = 0.01, 30.0, 3000.0
+_CONSTANT, _LONG = 0.7, 1 << 15
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,38 @@ class Sampler:
     family: str = "normal"
 
     def floats(self, shape: tuple[int, ...], dtype: Any = np.float32, *, scale: float = 1.0) -> Array:
-        """Normal values; or spread over four decades; or with one in a hundred thirty times as large."""
+        """Normal values; spread over four decades; with outliers; with none below zero; or all alike."""
         values = self.rng.standard_normal(shape) * scale
         if self.family == "wide":
             values *= 10.0 ** self.rng.uniform(-3, 1, shape)
-        elif self.family == "outliers":
+        elif self.family in ("outliers", "weight_mean"):
             values *= np.where(self.rng.random(shape) < _OUTLIER_SHARE, _OUTLIER_SIZE, 1.0)
+        elif self.family == "one_signed":
+            values = np.maximum(values, 0)
+        elif self.family in CONSTANT_FAMILIES:
+            values = np.full(shape, _CONSTANT * scale)
         return np.asarray(values).astype(dtype)
 
+    def rows(self, shape: tuple[int, ...], dtype: Any = np.float32, *, scale: float = 1.0) -> Array:
+        """`floats`, to be multiplied with a `weight`."""
+        values = self.floats(shape, dtype, scale=scale)
+        if self.family == "spikes":
+            values[..., SPIKES] = _SPIKE_SIZE * scale
+        return values
+
+    def weight(self, shape: tuple[int, ...], dtype: Any = np.float32, *, scale: float = 1.0) -> Array:
+        """`[..., N, K]`: normal; with a mean of one deviation; small under the spikes; or all alike."""
+        values = np.ones(shape) if self.family == "long" else self.rng.standard_normal(shape)
+        if self.family == "spikes":
+            values[..., SPIKES] /= _SPIKE_SIZE
+        return np.asarray((values + (self.family == "weight_mean")) * scale).astype(dtype)
+
+    def length(self, usual: int) -> int:
+        """For an axis that is summed over."""
+        return usual + _LONG * (self.family == "long")
+
     def normal(self, shape: tuple[int, ...], dtype: Any = np.float32, *, scale: float = 1.0) -> Array:
-        """For inputs, such as weights, that stay normal in every family."""
+        """For inputs, such as gains, that stay normal in every family."""
         return Sampler(self.rng).floats(shape, dtype, scale=scale)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from tegula.compiler.semantics import Array
 from tegula.dispatch import accuracy, filters, placement, platforms, registry, running, selection
-from tegula.dispatch.calls import Call, describe, kind_of, require_known
+from tegula.dispatch.calls import Call, Code, describe, kind_of, require_known
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS, Precision
 from tegula.dispatch.registry import Band, Config, Definition, Kernel
-from tegula.dispatch.samples import FAMILIES, Sampler
+from tegula.dispatch.samples import CONSTANT_FAMILIES, FAMILIES, Sampler
 from tegula.runtime import devices, threads
 from tegula.runtime.arrays import is_array
 
@@ -35,11 +35,16 @@ class Verdict:
     kinds: set[tuple[str, str]] = field(default_factory=set)
     """Each role with each dtype or format that it was tried on."""
     failures: list[str] = field(default_factory=list)
+    refusals: set[str] = field(default_factory=set)
+    """The codes with which it refused samples."""
+
+    @property
+    def is_for_another_platform(self) -> bool:
+        return not self.cases and not self.refusals.isdisjoint((Code.PLATFORM, Code.LIMIT))
 
     @property
     def passed(self) -> bool:
-        """A kernel that no sample reaches, such as one for another platform, has no cases and no failures."""
-        return not self.failures
+        return self.cases > 0 and not self.failures
 
 
 def verify(
@@ -80,7 +85,9 @@ def verify(
 
 def _judge(cases: list[_Case], verdicts: dict[Kernel, Verdict], limit: int | None, all_configs: bool) -> None:
     for kernel, verdict in verdicts.items():
-        for case in [case for case in cases if case.suits(kernel)][:limit]:
+        refusals = [case.refusal(kernel) for case in cases]
+        verdict.refusals |= {refusal[0] for refusal in refusals if refusal}
+        for case in [case for case, refusal in zip(cases, refusals, strict=True) if not refusal][:limit]:
             for config in kernel.configs_for(case.call, case.platform)[: None if all_configs else 1]:
                 where = f"{case.call} on {case.family} inputs" + (f" with {dict(config)}" if config else "")
                 verdict.failures += [f"{where}: {each}" for each in case.problems(kernel, config, verdict)]
@@ -107,8 +114,8 @@ class _Case:
     def expected(self) -> tuple[Array, ...]:
         return accuracy.expected_of(self.definition, running.with_copies(self.arguments))
 
-    def suits(self, kernel: Kernel) -> bool:
-        return not filters.refusal(kernel, self.call, self.platform, _ANYTHING_GOES, is_forced=True)
+    def refusal(self, kernel: Kernel) -> tuple[str, str] | None:
+        return filters.refusal(kernel, self.call, self.platform, _ANYTHING_GOES, is_forced=True)
 
     def _call_of(self, arguments: Mapping[str, Any]) -> Call:
         described = {
@@ -142,6 +149,10 @@ class _Case:
                 yield f"it changed its argument `{name}`"
                 return
         measured = accuracy.errors(results, self.expected)
+        # Equal values can cancel exactly, as in a centred row. Float32 then has no relative accuracy.
+        if self.family in CONSTANT_FAMILIES and accuracy.excess(measured, vars(claim)):
+            noise = accuracy.noise_of(self.definition, self.arguments, claim.accumulate)
+            measured = accuracy.errors(results, self.expected, noise)
         verdict.worst = {name: max(worst, measured[name]) for name, worst in verdict.worst.items()}
         if excess := accuracy.excess(measured, vars(claim)):
             yield excess

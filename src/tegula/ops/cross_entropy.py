@@ -63,6 +63,9 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     target = np.array([1, 2, 69, 0, 2], np.uint8)
     yield {"logits": draw.floats((70, 5)).T, "target": target, "ignore_index": 2, "reduction": "none"}
     yield {"logits": draw.floats((4128,)), "target": np.array(4127, np.int32)}
+    confident = draw.floats((2, draw.length(333)), scale=0.1)
+    confident[:, 7] = 17
+    yield {"logits": confident, "target": np.array([7, 7])}
 
 
 def _backward_samples(draw: Sampler) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,7 @@ from tegula.ops import activations, contracts, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.linear import check_weight
 from tegula.ops.matmul import REGIMES, regime_of
-from tegula.ops.products import floats, grouped, integers
+from tegula.ops.products import floats, grouped, integers, samples
 from tegula.ops.products.grouped import COPY_WIDTH
 from tegula.ops.products.method import Family, Shape
 from tegula.quant import PackedSpec
@@ -83,11 +83,15 @@ def _cases(draw: Sampler, formats: Sequence[str]) -> Iterator[tuple[Array, Calla
     def case(dtype: str, kind: str | None, tokens: int) -> tuple[Array, Callable[[int, int], Any], Array]:
         def stack(rows: int, depth: int) -> Any:
             if kind is None:
-                return draw.normal((5, depth, rows), dtype, scale=0.05).swapaxes(1, 2)
-            return PackedSpec((5, rows, depth), kind).example(draw.rng)
+                return draw.weight((5, rows, depth), dtype, scale=0.05).swapaxes(1, 2).copy().swapaxes(1, 2)
+            return samples.packed(draw, (5, rows, depth), kind)
 
-        return draw.floats((tokens, 256), dtype, scale=0.3), stack, draw.rng.integers(-1, 5, (tokens, 3))
+        x = draw.rows((tokens, draw.length(256)), dtype, scale=0.3)
+        return x, stack, draw.rng.integers(-1, 5, (tokens, 3))
 
+    if draw.family == "long":
+        yield from (case("float32", kind, 2) for kind in (None, "q4_0"))
+        return
     for number, dtype in enumerate(FLOATS):
         yield case(dtype, None, (2, 40)[number % 2])
     for number, kind in enumerate(formats):
@@ -95,13 +99,21 @@ def _cases(draw: Sampler, formats: Sequence[str]) -> Iterator[tuple[Array, Calla
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
-    return ({"x": x, "weight": stack(259, 256), "ids": ids} for x, stack, ids in _cases(draw, quant.FORMATS))
+    for x, stack, ids in _cases(draw, quant.FORMATS):
+        yield {"x": x, "weight": stack(17 if draw.family == "long" else 259, x.shape[1]), "ids": ids}
 
 
 def _moe_samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for x, stack, ids in _cases(draw, ("q4_0", "q8_0", "nf4", "bf16")):
         shares = draw.rng.random(ids.shape).astype(x.dtype)
-        yield {"x": x, "gate_up": stack(384, 256), "down": stack(256, 192), "ids": ids, "weights": shares}
+        depth, inner = x.shape[1], 32 if draw.family == "long" else 192
+        yield {
+            "x": x,
+            "gate_up": stack(2 * inner, depth),
+            "down": stack(depth, inner),
+            "ids": ids,
+            "weights": shares,
+        }
 
 
 def _sizes(x: Any, name: str, weight: Any, ids: Any) -> dict[str, int]:

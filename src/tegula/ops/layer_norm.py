@@ -16,7 +16,7 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for dtype in FLOATS:
         gains = {name: draw.normal((333,), dtype) for name in ("weight", "bias")}
         yield {"x": draw.floats((5, 7, 333), dtype), **gains}
-    yield {"x": draw.floats((3, 4128)) + 3000, "eps": 1e-2}
+    yield {"x": draw.floats((3, draw.length(4128))) + 3000, "eps": 1e-2}
     yield {"x": draw.floats((7,), "bfloat16"), "bias": draw.normal((7,))}
     yield {"x": draw.floats((70, 4, 3)).T, "weight": draw.normal((140,), "bfloat16")[::-2]}
 

@@ -16,7 +16,7 @@ from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.gated import gated_backward
 from tegula.ops.matmul import REGIMES, matmul, regime_of
-from tegula.ops.products import floats, integers
+from tegula.ops.products import floats, integers, samples
 from tegula.ops.products.method import Arrays, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.layout import PANEL
@@ -48,19 +48,25 @@ def _cost(call: Call) -> Cost:
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    if draw.family == "long":
+        depth = draw.length(256)
+        formats = [samples.packed(draw, (17, depth), name) for name in ("q4_0", "q4_k", "nf4", "bf16")]
+        weights = draw.weight((65, depth)), draw.weight((depth, 17)).T, *formats
+        yield from ({"x": draw.rows((count, depth)), "weight": each} for count in (1, 33) for each in weights)
+        return
     shapes = [((1,), 33, 320), ((2, 3), 4, 77), ((50,), 70, 600), ((), 130, 9)]
     for dtype in FLOATS:
         for (rows, columns, depth), activation in zip(shapes, activations.NAMES, strict=True):
-            x, weight = draw.floats((*rows, depth), dtype), draw.normal((columns, depth), dtype, scale=0.1)
+            x, weight = draw.rows((*rows, depth), dtype), draw.weight((columns, depth), dtype, scale=0.1)
             yield {"x": x, "weight": weight, "bias": draw.normal((columns,), dtype), "activation": activation}
             if dtype in UP_TO_FLOAT32:
                 yield {"x": x, "weight": quant.pack(weight)}
     yield {"x": draw.floats((90, 40)).T[::-1], "weight": draw.normal((90, 66), "bfloat16").T[::2]}
     yield {"x": draw.floats((3, 0)), "weight": draw.normal((5, 0)), "bias": draw.normal((5,))}
     for number, name in enumerate(quant.FORMATS):
-        packed = PackedSpec((515, 768), name).example(draw.rng)
+        packed = samples.packed(draw, (515, 768), name)
         for place, count in enumerate((1, 3, 50)):
-            yield {"x": draw.floats((count, 768), UP_TO_FLOAT32[(number + place) % 3]), "weight": packed}
+            yield {"x": draw.rows((count, 768), UP_TO_FLOAT32[(number + place) % 3]), "weight": packed}
     packed = PackedSpec((512, 96), "q8_0").example(draw.rng)
     yield {"x": draw.floats((96,)), "weight": packed, "bias": draw.normal((1024,))[::2]}
     packed = PackedSpec((515, 96), "q4_0").example(draw.rng)

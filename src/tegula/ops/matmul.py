@@ -35,8 +35,13 @@ def _sharding(given: Mapping[str, Any], ranks: int) -> Iterator[Way]:
 
 
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
+    if draw.family == "long":
+        depth = draw.length(300)
+        sides = draw.weight((45, depth)).T, draw.weight((depth, 45))
+        yield from ({"a": draw.rows((count, depth)), "b": b} for count in (1, 33) for b in sides)
+        return
     for dtype in FLOATS:
-        yield {"a": draw.floats((70, 300), dtype), "b": draw.normal((300, 45), dtype, scale=0.1)}
+        yield {"a": draw.rows((70, 300), dtype), "b": draw.weight((45, 300), dtype, scale=0.1).T.copy()}
         yield {"a": draw.floats((2, 1, 3, 33), dtype), "b": draw.normal((4, 50, 33), dtype).swapaxes(1, 2)}
     yield {"a": draw.floats((3, 130, 40)).swapaxes(1, 2), "b": draw.normal((130, 40))[:, ::2]}
     yield {"a": draw.floats((2, 40, 77)), "b": draw.normal((77,))}

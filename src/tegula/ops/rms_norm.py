@@ -35,7 +35,7 @@ def _backward_formula(grad: Array, x: Array, weight: Array | None, eps: float) -
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for dtype in FLOATS:
         yield {"x": draw.floats((5, 7, 333), dtype), "weight": draw.normal((333,), dtype)}
-    yield {"x": draw.floats((3, 4128)), "eps": 1e-2}
+    yield {"x": draw.floats((3, draw.length(4128))), "eps": 1e-2}
     yield {"x": draw.floats((7,), "bfloat16"), "weight": draw.normal((7,))}
     yield {"x": draw.floats((70, 4, 3)).T, "weight": draw.normal((140,), "bfloat16")[::-2]}
 

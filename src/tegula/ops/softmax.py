@@ -36,7 +36,7 @@ def _cost(call: Call) -> Cost:
 def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     for dtype in FLOATS:
         yield {"x": draw.floats((3, 5, 333), dtype)}
-    yield {"x": draw.floats((3, 4128))}
+    yield {"x": draw.floats((3, draw.length(4128)))}
     yield {"x": draw.floats((7,))}
     yield {"x": draw.floats((70, 4, 3)).T}
 

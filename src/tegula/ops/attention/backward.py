@@ -63,6 +63,10 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         q, grad = draw.floats((2, 2, queries, heads, size), dtype).swapaxes(2, 3)
         return {"grad": grad, "q": q, "k": k, "v": v}
 
+    if draw.family == "long":
+        yield inputs("float32", 1, 1, 3, draw.length(90), 16)
+        yield inputs("float32", 1, 1, draw.length(3), 20, 16)
+        return
     for dtype in FLOATS:
         yield inputs(dtype, 4, 2, 70, 150, 32) | {"causal": True}
     keep = draw.rng.random((2, 1, 45, 200)) < 0.7

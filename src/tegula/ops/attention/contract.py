@@ -113,6 +113,10 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         k, v = draw.normal((2, shared, keys, size), dtype), draw.floats((2, shared, keys, size), dtype)
         return {"q": draw.floats((2, heads, queries, size), dtype), "k": k, "v": v}
 
+    if draw.family == "long":
+        yield from (inputs("float32", 2, 1, queries, draw.length(150), 16) for queries in (1, 20))
+        yield inputs("float16", 1, 1, 20, draw.length(150), 16)
+        return
     for dtype, queries in zip(FLOATS, (70, 1, 70, 3), strict=True):
         yield inputs(dtype, 4, 2, queries, 150, 64) | {"causal": True}
     halves = inputs("float16", 3, 1, 1, 700, 64) | {"q": draw.floats((2, 3, 1, 64))}

@@ -56,6 +56,9 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         q = draw.floats((2, queries, 6, size), dtype).swapaxes(1, 2)
         return {"q": q, **caches, "block_table": table, "lengths": np.array(lengths)}
 
+    if draw.family == "long":
+        yield inputs("float32", 1, 16, [draw.length(600), 3], 64)
+        return
     for dtype in FLOATS:
         yield inputs(dtype, 1, 16, [600, 3], 64)
     scoring = {"scale": 0.3, "window": (30, 0), "softcap": 5.0, "alibi": draw.normal((6,), scale=0.1)}

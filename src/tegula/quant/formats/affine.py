@@ -10,7 +10,17 @@ import ml_dtypes
 import numpy as np
 
 from tegula.compiler.semantics import Array
-from tegula.quant.formats.base import FLOATS, Expected, Flaw, Format, Reader, Shape, by_group, finite_rows
+from tegula.quant.formats.base import (
+    FLOATS,
+    Expected,
+    Flaw,
+    Format,
+    Reader,
+    Shape,
+    by_group,
+    finite_rows,
+    refuse_overflow,
+)
 from tegula.quant.layout import PLANES, Layout, Parts
 from tegula.quant.stored import Source, rows_of
 
@@ -82,7 +92,8 @@ class Affine(Format):
         dtype = values.dtype if values.dtype.name in FLOATS else np.dtype(np.float32)
 
         def read(start: int, stop: int) -> Parts:
-            groups = by_group(finite_rows(values, start, stop), self.group)
+            rows = finite_rows(values, start, stop)
+            groups = by_group(rows, self.group)
             low, high = groups.min(0), groups.max(0)
             # Code 0 is the end of larger magnitude, and the step is stretched so that zero has a code too.
             from_low = np.abs(low) > np.abs(high)
@@ -92,8 +103,9 @@ class Affine(Format):
                 steps = np.rint(edge / scales)
                 scales, biases = np.where(steps != 0, edge / steps, scales), np.where(steps != 0, edge, 0)
                 codes = np.rint((groups - biases) / scales).clip(0, top).astype(np.uint8)
-            parts = (codes.T, scales.astype(dtype), biases.astype(dtype))
-            return Parts(*(part.reshape(stop - start, -1) for part in parts))
+                factors = [each.astype(dtype).reshape(stop - start, -1) for each in (scales, biases)]
+            refuse_overflow(self.name, rows, start, *factors)
+            return Parts(codes.T.reshape(stop - start, -1), *factors)
 
         return read
 

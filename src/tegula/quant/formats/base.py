@@ -162,6 +162,16 @@ def finite_rows(values: Source, start: int, stop: int) -> Array:
     return rows
 
 
+def refuse_overflow(name: str, rows: Array, start: int, *results: Array) -> None:
+    """`results` are what finite `rows` became, with a row for each."""
+    is_lost = np.logical_or.reduce([~np.isfinite(each).all(1) for each in results])
+    if is_lost.any():
+        row = int(is_lost.argmax())
+        raise ArgumentError(
+            f"cannot quantize: row {start + row} holds {float(np.abs(rows[row]).max()):g}, which is too large for {name}"
+        )
+
+
 def by_group(rows: Array, group: int) -> Array:
     """`[group, groups]`. NumPy reduces along a first axis far faster than along a short last one."""
     return rows.reshape(-1, group).T.copy()

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from tegula.compiler.semantics import Array
-from tegula.quant.formats.base import Expected, Flaw, Format, Reader, Shape, dtype_named, widened
+from tegula.quant.formats.base import (
+    Expected,
+    Flaw,
+    Format,
+    Reader,
+    Shape,
+    dtype_named,
+    refuse_overflow,
+    widened,
+)
 from tegula.quant.layout import UNIT, Parts, deinterleave, interleave
 from tegula.quant.stored import Source, rows_of
 
@@ -40,7 +49,19 @@ class Dense(Format):
 
     def quantize(self, values: Source) -> Reader:
         dtype = dtype_named(self.dtype)
-        return lambda start, stop: _as_parts(rows_of(values, start, stop).astype(dtype, copy=False))
+
+        def read(start: int, stop: int) -> Parts:
+            rows = rows_of(values, start, stop)
+            with np.errstate(over="ignore"):
+                rounded = rows.astype(dtype, copy=False)
+            if not np.can_cast(rows.dtype, dtype) and not np.isfinite(rounded).all():
+                was_finite = np.isfinite(rows)
+                refuse_overflow(
+                    self.name, np.where(was_finite, rows, 0), start, np.where(was_finite, rounded, 0)
+                )
+            return _as_parts(rounded)
+
+        return read
 
     def to_fields(self, depth: int, parts: Parts) -> Sequence[Array | None]:
         values = widened(parts.codes, -depth % UNIT)

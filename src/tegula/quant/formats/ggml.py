@@ -22,6 +22,7 @@ from tegula.quant.formats.base import (
     each_part,
     finite_rows,
     random_codes,
+    refuse_overflow,
 )
 from tegula.quant.layout import Layout, Parts
 from tegula.quant.stored import Source, rows_of, whole
@@ -180,10 +181,13 @@ class Blocks(Format):
             return super().quantize(values)
 
         def read(start: int, stop: int) -> Parts:
+            rows = finite_rows(values, start, stop)
             with np.errstate(all="ignore"):
-                codes, *factors = rounding(by_group(finite_rows(values, start, stop), self.group), self.bits)
+                codes, *factors = rounding(by_group(rows, self.group), self.bits)
                 parts = Parts(codes.astype(np.uint8).T, *(factor.astype(np.float16) for factor in factors))
-            return each_part(lambda part: part.reshape(stop - start, -1), parts)
+            parts = each_part(lambda part: part.reshape(stop - start, -1), parts)
+            refuse_overflow(self.name, rows, start, *(part for part in parts[1:] if part is not None))
+            return parts
 
         return read
 
