@@ -273,3 +273,18 @@ def nf4(codes=128, absmax=4, dtype="f4", block_size=64, **more):
 def test_arrays_that_do_not_fit_their_format_are_refused(make, message):
     with pytest.raises(ArgumentError, match=message):
         make()
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16"])
+def test_a_value_that_the_format_cannot_hold_is_refused(name):
+    values = np.ones((3, 64), np.float32)
+    values[2, 5] = -1e7
+    with pytest.raises(ArgumentError, match=rf"row 2 holds 1e\+07, too large for {name}"):
+        quant.quantize(values, name)
+
+
+def test_so_is_a_range_that_overflows_its_scale():
+    values = np.tile(np.array([3e38, -3e38], np.float32), (1, 32))
+    with pytest.raises(ArgumentError, match="too large for affine4"):
+        quant.quantize(values, "affine4")
+    assert np.array_equal(quant.quantize(values, "nf4").dequantize(), values)

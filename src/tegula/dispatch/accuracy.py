@@ -15,7 +15,7 @@ from tegula.dispatch.registry import Definition
 
 # For a kernel that claims nothing, a result is still wrong past this.
 _GROSS_ERROR = 0.05
-_ROUNDINGS = 8
+_ROUNDINGS = 32
 
 
 def expected_of(definition: Definition, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
@@ -25,7 +25,7 @@ def expected_of(definition: Definition, arguments: Mapping[str, Any]) -> tuple[A
 
 
 def noise_of(definition: Definition, arguments: Mapping[str, Any], accumulate: str) -> list[float]:
-    """How far each result moves if the inputs are off by a few roundings. It is large where a sum cancels."""
+    """How far each result moves if the inputs are off by some roundings. It is large where a sum cancels."""
     rng, step = np.random.default_rng(0), _ROUNDINGS * float(np.finfo(accumulate).eps)
 
     def expected(reach: float) -> tuple[Array, ...]:

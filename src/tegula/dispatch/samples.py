@@ -38,7 +38,7 @@ class Sampler:
         elif self.family in ("outliers", "weight_mean"):
             values *= np.where(self.rng.random(shape) < _OUTLIER_SHARE, _OUTLIER_SIZE, 1.0)
         elif self.family == "one_signed":
-            values = np.maximum(values, 0)
+            values = np.abs(values)
         elif self.family in CONSTANT_FAMILIES:
             values = np.full(shape, _CONSTANT * scale)
         return np.asarray(values).astype(dtype)

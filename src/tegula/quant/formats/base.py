@@ -167,9 +167,8 @@ def refuse_overflow(name: str, rows: Array, start: int, *results: Array) -> None
     is_lost = np.logical_or.reduce([~np.isfinite(each).all(1) for each in results])
     if is_lost.any():
         row = int(is_lost.argmax())
-        raise ArgumentError(
-            f"cannot quantize: row {start + row} holds {float(np.abs(rows[row]).max()):g}, which is too large for {name}"
-        )
+        peak = float(np.abs(rows[row]).max())
+        raise ArgumentError(f"cannot quantize: row {start + row} holds {peak:g}, too large for {name}")
 
 
 def by_group(rows: Array, group: int) -> Array:
