@@ -82,7 +82,7 @@ def test_explain_exits_with_1_if_the_call_cannot_run(run):
 
 def test_verify_passes_true_claims(run):
     [verdict] = run("verify", "gated", "--limit", "1", "--json")
-    assert (verdict["passed"], verdict["cases"]) == (True, 3)
+    assert (verdict["passed"], verdict["cases"]) == (True, 8)
     assert verdict["worst"]["max_relative"] <= verdict["claim"]["max_relative"]
     assert "holds" in run("verify", "gated", "--limit", "1")
 

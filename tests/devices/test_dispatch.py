@@ -112,7 +112,7 @@ def test_a_kernel_declares_its_tiles_and_precision_for_each_device(install, doub
     assert codes(triton) == {"k": "wrong_platform", "reference": "wrong_platform"}
     x = to_device(X[0], "wgpu")
     assert np.asarray(dispatch.select(doubled, x)(x)).tolist() == (2 * X[0]).tolist()
-    assert [(v.passed, v.cases) for v in dispatch.verify(doubled, device="wgpu")] == [(True, 3)]
+    assert [(v.passed, v.cases) for v in dispatch.verify(doubled, device="wgpu")] == [(True, 8)]
     assert fake.batches == [1] * 4
 
 

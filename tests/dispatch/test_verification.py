@@ -6,6 +6,7 @@ import pytest
 import tegula
 from tegula import dispatch
 from tegula.dispatch import Precision, Requirement, Sampler, accuracy
+from tegula.dispatch.samples import FAMILIES, SPIKES
 
 
 def nudged(x, condition):
@@ -33,7 +34,7 @@ TURNS = itertools.cycle([False, True])
 )
 def test_a_planted_false_claim_is_caught(toy, claim, result, failure):
     honest, planted = dispatch.verify(toy.add("honest").add("planted", precision=claim, result=result).op)
-    assert (honest.passed, honest.cases, planted.passed) == (True, 9, False)
+    assert (honest.passed, honest.cases, planted.passed) == (True, 3 * len(FAMILIES), False)
     assert any(failure in each for each in planted.failures), planted.failures
 
 
@@ -53,7 +54,21 @@ def test_a_limit_counts_the_samples_that_each_kernel_can_run(toy):
     toy.add("one", traits={"M": [1]}).add("nine", traits={"M": [9]}).add(
         "gpu", platform=Requirement(device="cuda")
     )
-    assert [each.cases for each in dispatch.verify(toy.op, limit=1)] == [3, 3, 0]
+    assert [each.cases for each in dispatch.verify(toy.op, limit=1)] == [len(FAMILIES), len(FAMILIES), 0]
+
+
+def test_a_verdict_with_no_cases_does_not_pass(toy):
+    toy.add("unreached", traits={"M": [12345]}).add("elsewhere", platform=Requirement(device="cuda"))
+    found = [(each.passed, each.cases, each.is_for_another_platform) for each in dispatch.verify(toy.op)]
+    assert found == [(False, 0, False), (False, 0, True)]
+
+
+@pytest.mark.parametrize(("offset", "passed"), [(1e-7, True), (1e-3, False)])
+def test_a_sum_that_cancels_exactly_may_keep_float32_s_rounding_and_no_more(toy, offset, passed):
+    toy.op.definition.reference = lambda x, **_: x.astype(np.float64) - x.mean(-1, np.float64, keepdims=True)
+    centred = lambda x: (toy.op.definition.reference(x) + offset * (x.std() < 1e-6)).astype(x.dtype)  # noqa: E731
+    (verdict,) = dispatch.verify(toy.add("k", precision=Precision(max_relative=1e-5), result=centred).op)
+    assert verdict.passed == passed
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -69,3 +84,10 @@ def test_the_families_differ_as_they_are_named(rng):
     )
     assert normal.max() < 6 < 30 < outliers.max()
     assert np.quantile(wide, 0.25) < 0.01 < np.quantile(outliers, 0.25)
+    assert (
+        Sampler(rng, "one_signed").floats((99,)).min() > 0 == np.ptp(Sampler(rng, "constant").floats((99,)))
+    )
+    assert Sampler(rng, "long").length(5) > 30_000 > Sampler(rng).length(5) == 5
+    assert 0.9 < Sampler(rng, "weight_mean").weight((99, 99)).mean() < 1.1
+    x, weight = Sampler(rng, "spikes").rows((9, 99)), Sampler(rng, "spikes").weight((9, 99))
+    assert x[:, SPIKES].min() > 1000 * x[:, :5].std() and weight[:, SPIKES].std() < weight.std() / 1000

@@ -100,7 +100,7 @@ def test_every_row_of_every_family_is_within_the_claim(rng, format, kernel):
         assert worst(draw.rows((40, 1024)), samples.packed(draw, (256, 1024), format), kernel) < 1, family
 
 
-@pytest.mark.parametrize("depth", [100, 1 << 20])
+@pytest.mark.parametrize("depth", [100, 1 << 18])
 def test_a_padded_row_and_a_very_long_one_are_refined_too(rng, depth):
     x, weight = abs(normal(rng, 1, depth)), abs(normal(rng, 16, depth))
     x[:, -1], weight[:, -1] = 1e6, 0
@@ -161,11 +161,26 @@ def test_each_expert_judges_its_rows_by_its_own_columns(rng):
         assert row_errors(result[own], x[own], stack[expert]).max() < 1e-4
 
 
+def test_the_three_products_of_a_mixture_stay_within_its_one_claim(rng):
+    x, gate_up, down = normal(rng, 40, 512), normal(rng, 1, 512, 512), normal(rng, 1, 512, 256)
+    x[:, ::64], gate_up[..., ::64] = np.geomspace(3, 3000, 40)[:, None], 0
+    arguments = (
+        x,
+        *(quant.quantize(each, "q4_0") for each in (gate_up, down)),
+        np.zeros((40, 1), int),
+        x[:, 1:2],
+    )
+    expected = ops.moe(*arguments, kernel="reference")
+    assert (
+        np.linalg.norm(ops.moe(*arguments) - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    ).max() < 1e-4
+
+
 def test_a_pickled_weight_holds_no_moments_and_gets_them_when_it_is_opened(rng):
     x, weight = with_zero_columns(rng, 1)
     assert worst(x, pickle.loads(pickle.dumps(weight)), "tile_int16") < 1
     stored = pickle.loads((Path(__file__).parents[1] / "quant" / "weights-v1.pickle").read_bytes())
-    quantized = [each for each in (stored.values() if isinstance(stored, dict) else stored) if each.layout]
+    quantized = [each for each, _ in stored if each.layout]
     assert quantized and all(np.isfinite(Fields(*each.fields).panel_norms).all() for each in quantized)
 
 

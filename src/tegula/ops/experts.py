@@ -295,13 +295,14 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
 
 _ACCURATE = (integers.INT16, floats.PLAIN, floats.PACKED, floats.DEQUANTIZING)
 _INVARIANT = (floats.PLAIN_INVARIANT, floats.PACKED, floats.DEQUANTIZING)
-_FAMILIES = {family.name: family for family in (*_ACCURATE, *_INVARIANT, integers.INT8_FINE, integers.INT8)}
+_ON_INTEGERS = (integers.INT16_OF_THREE, integers.INT8_FINE, integers.INT8)
+_FAMILIES = {family.name: family for family in (*_ACCURATE, *_INVARIANT, *_ON_INTEGERS)}
 
 _register(expert_linear, _run, "tile_accurate", _ACCURATE, 1e-4)
 _register(expert_linear, _run, "tile_invariant", _INVARIANT, 1e-5)
 _register(expert_linear, _run, "tile_int8_fine", [integers.INT8_FINE], 1e-2)
 _register(expert_linear, _run, "tile_int8", [integers.INT8], integers.INT8_ERROR)
 # The gate, the up projection and the down projection each add their rounding.
-_register(moe, _run_moe, "tile_accurate", _ACCURATE, 1e-4)
+_register(moe, _run_moe, "tile_accurate", (integers.INT16_OF_THREE, *_ACCURATE[1:]), 1e-4)
 _register(moe, _run_moe, "tile_invariant", _INVARIANT, 2e-5)
 _register(moe, _run_moe, "tile_int8", [integers.INT8], 2 * integers.INT8_ERROR)

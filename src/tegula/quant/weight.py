@@ -236,7 +236,7 @@ def assemble(spec: PackedSpec, read: Reader, remainder: Mapping[str, Array] | No
                     field[index][start // PANEL :][: len(piece)] = piece
     if spec.layout:
         for place, measured in enumerate(moments.measure(spec.layout, fields[:ENCODED], spec.shape), ENCODED):
-            fields[place] = aligned = _aligned_zeros(measured.shape, measured.dtype)
+            fields[place] = aligned = aligned_zeros(measured.shape, measured.dtype)
             aligned[...] = measured
     return PackedWeight(spec, fields, remainder)
 

@@ -183,10 +183,10 @@ def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> floa
     return 1.1 * (on_bytes if bits == 8 and not values.is_wide else 1.2) * scaled_every / (scaled_every + 4)
 
 
-def _family(name: str, bits: int, group: int, bound: float, floor: float) -> Family:
+def _family(name: str, bits: int, group: int, bound: float, floor: float, products: int = 1) -> Family:
     @functools.cache
     def build(layout: Layout, tile: tuple[int, int], span: int, period: int, folds: int = 1) -> _OnIntegers:
-        return _OnIntegers(Rounding(layout, bits, group, bound, floor), tile, span, period, folds)
+        return _OnIntegers(Rounding(layout, bits, group, bound, floor, products), tile, span, period, folds)
 
     return Family(
         name=name,
@@ -206,5 +206,6 @@ def _family(name: str, bits: int, group: int, bound: float, floor: float) -> Fam
 # A floor of 1.6 keeps any cancellation within the bound. Real rows on int8 come so near to theirs that it
 # would send one panel in fifty to floats, at half as much time again, so there it is lower.
 INT16 = _family("tile_int16", 16, 32, 1e-4, 1.6)
+INT16_OF_THREE = _family("tile_int16_of_three", 16, 32, 1e-4, 1.6, products=3)
 INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 1.0)
 INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 1.0)

@@ -40,6 +40,8 @@ class Rounding(NamedTuple):
     bound: float
     floor: float
     """The product distrusts outputs below so many times the size that puts the error at the bound."""
+    products: int
+    """How many share the bound. A table's error is what it is, so the rounding makes up for the others."""
 
     @property
     def summed(self) -> int:
@@ -66,6 +68,7 @@ class _Tally(NamedTuple):
 
     error: ct.Tile
     error_lead: ct.Tile
+    table: ct.Tile
     table_lead: ct.Tile
     signal: ct.Tile
     signal_lead: ct.Tile
@@ -134,7 +137,7 @@ class _Row(NamedTuple):
 
     def round(self, level: ct.Tile, cut: ct.Tile, span: int) -> tuple[_Tally, ct.Tile]:
         """Leaves out the level, and terms that could pass `cut`. It also gives the largest that is left."""
-        lanes, of_units = _Tally(*(ct.zeros(UNIT, ct.float32),) * 6), ct.zeros((span // UNIT, 1), ct.float32)
+        lanes, of_units = _Tally(*(ct.zeros(UNIT, ct.float32),) * 7), ct.zeros((span // UNIT, 1), ct.float32)
         largest, table_rows = of_units, ct.static_eval(moments.table_rows(*self.rounding[:2]))
         for place in range(self.columns.shape[1] // span):
             values, reach = self.values(place, span), self.of_units(moments.REACHES, place, span)
@@ -166,10 +169,10 @@ class _Row(NamedTuple):
             return ct.fma(a.reshape(UNIT), b.reshape(UNIT), total)
 
         lost, term = residues * deviations, (values - level) * deviations
-        error = plus(tally.error, lost, lost)
         return _Tally(
-            plus(error, kept * table[0], kept * table[0]) if table else error,
+            plus(tally.error, lost, lost),
             plus(tally.error_lead, residues, leads),
+            plus(tally.table, kept * table[0], kept * table[0]) if table else tally.table,
             plus(tally.table_lead, kept, table[1]) if table else tally.table_lead,
             plus(tally.signal, term, term),
             plus(tally.signal_lead, values, leads),
@@ -216,7 +219,8 @@ def _round_rows(
     tries, is_good = 0, False
     while tries < _MOST_TRIES and not is_good:
         tally, largest = row.round(level, cut, span)
-        error = tally.error + tally.error_lead * tally.error_lead + tally.table_lead * tally.table_lead
+        error = rounding.products * (tally.error + tally.error_lead * tally.error_lead)
+        error += tally.table + tally.table_lead * tally.table_lead
         # The level's own product is exact. Should it cancel below this share, the floor tells.
         signal = tally.signal + tally.signal_lead * tally.signal_lead + 1e-4 * depth * level * level
         # The errors of a table need not cancel, so any mean beyond chance would add them up.
