@@ -108,3 +108,24 @@ def test_tensors_are_read_where_they_lie_and_their_versions_move(weight, need):
     x, out = torch.arange(100.0)[4:] / 100, torch.empty(64)
     assert ops.linear(x, weight, out=out) is out and out._version == 1
     assert_product(out.numpy(), x.numpy(), weight)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", sorted(name for name, op in dispatch.ops().items() if op.definition.batched))
+def test_a_program_gives_the_bits_of_a_first_call_on_other_batches(name):
+    op = dispatch.ops()[name]
+    sample = next(iter(op.definition.samples(Sampler(np.random.default_rng(0)))))
+    count = len(sample[op.definition.batched[0]])
+    rows = {x: sample[x] for x in op.definition.batched if np.shape(sample.get(x))[:1] == (count,)}
+
+    def bits(count):
+        resized = {role: np.resize(x, (count, *x.shape[1:])) for role, x in rows.items()}
+        return [y is not None and y.tobytes() for y in running.as_outputs(op(**sample | resized))]
+
+    counts = [*[41] * 2, *[42] * CALLS_BEFORE_RECORDING, 43, 46, 47, 48]
+    op.definition.invalidate()
+    results = dict(zip(counts, map(bits, counts), strict=True))
+    assert is_recorded(op)
+    for count, result in results.items():
+        op.definition.invalidate()
+        assert bits(count) == result

@@ -1,4 +1,5 @@
 import concurrent.futures
+import copy
 import gc
 import weakref
 
@@ -11,6 +12,7 @@ import tegula.tile as ct
 from tegula.errors import CaptureError
 from tegula.runtime import native
 from tegula.runtime.arrays import as_numpy
+from tegula.runtime.program import Program
 
 add_one = adder(1)
 
@@ -180,3 +182,15 @@ def test_a_tensor_that_moves_during_the_capture_spoils_it(torch):
     out = torch.empty(64)
     with pytest.raises(CaptureError, match="resized or moved"), tegula.capture():
         tegula.ops.softmax(torch.ones(64), out=out).resize_(1 << 20)
+
+
+def test_accelerated_layers_around_torchs_own_are_replayed_right(torch):
+    nn = torch.nn
+    stock, x = nn.Sequential(nn.RMSNorm(512), nn.GELU(), nn.RMSNorm(512)), torch.ones(256, 512)
+    model = tegula.torch.accelerate(copy.deepcopy(stock))
+    with torch.no_grad(), tegula.capture() as graph:
+        y = model(x)
+    x.normal_(generator=torch.Generator().manual_seed(0))
+    graph.replay()
+    torch.testing.assert_close(y, stock(x))
+    assert [isinstance(part, Program) for part in graph._parts] == [True, False, True]

@@ -1,5 +1,6 @@
 import copy
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -304,3 +305,19 @@ def test_a_check_of_values_that_needs_python_is_refused(monkeypatch):
     run = Replayer(lambda out, ids, weight: ops.embedding(ids, weight, out=out))
     with pytest.raises(CaptureError, match="embedding checks its values in Python"):
         run(np.empty((2, 4)), np.zeros(2, int), np.ones((3, 4)))
+
+
+def test_a_huge_arena_is_not_kept():
+    def function(out, x):
+        increment(part := np.empty(1 << 27, np.int32, like=x)[:64], x)
+        increment(out, part)
+
+    run = Replayer(function)
+    run.program(*vectors(64))
+    tracemalloc.start()
+    try:
+        run(*vectors(64))
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 1 << 20 and peak > 1 << 29

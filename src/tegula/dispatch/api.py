@@ -247,6 +247,7 @@ def select(
         *named,
         *named.values(),
     )
+    selected: Selected | None
     selected, _ = definition.forms.get(key := lookup.key_by_specs(parts, is_exact=True), (None, None))
     if selected is None:
         bound = selection.bind(definition, arguments, named)

@@ -89,7 +89,8 @@ def _guard_ranking(contest: Contest, call: Call) -> None:
 
 def _symbols(call: Call) -> Iterator[SymInt]:
     specs = (x for x in leaves(call.arguments).values() if isinstance(x, Spec))
-    return (extent for spec in specs for extent in spec.shape if type(extent) is SymInt)
+    extents: list[Any] = [extent for spec in specs for extent in spec.shape]
+    return (extent for extent in extents if type(extent) is SymInt)
 
 
 def _free_variables(call: Call) -> Iterator[tuple[str, SymInt]]:

@@ -63,7 +63,7 @@ def find(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) 
     given = flat(values := (out, arguments, *named.values()))
     packed = [x for x in given if hasattr(x, "spec")]
     form_key = key_by_specs(parts, is_exact=False) if packed else call_key(parts, False)
-    form = definition.forms.get(form_key)
+    form: Any = definition.forms.get(form_key)
     for entry in form.guarded if form else ():
         if (numbers := entry[0].evaluate(values)) is not None and not (packed and is_traced(values)):
             form.credit += 1
@@ -82,7 +82,8 @@ def find(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) 
     if DeviceArray in map(type, given):
         # Native code cannot read a device's array, but it can read its shadow.
         parts = (mapped(shadow_of, parts), *(sys.intern(device_of(x)) for x in given if is_array(x)))
-        if known := definition.plans.get(key := call_key(parts)):
+        known: Plan | None = definition.plans.get(key := call_key(parts))
+        if known:
             return known
     plan, kept = Plan(definition, arguments, named, out, kernel, expect), keyed_objects(parts)
     if key is None:

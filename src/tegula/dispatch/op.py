@@ -53,7 +53,7 @@ class Op:
         torch = sys.modules.get("torch")
         if torch and torch.compiler.is_dynamo_compiling():
             return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
-        parts = (arguments, out, kernel, expect, self._circumstances())
+        parts: lookup.Parts = (arguments, out, kernel, expect, self._circumstances())
         if named:
             parts += (*named, *named.values())
         if (plan := self._plans.get(key := signature_key.describe(parts, None))) is None:

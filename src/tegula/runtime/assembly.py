@@ -165,7 +165,7 @@ class Assembler:
         return self._emit(replay.ADD, self.offsets[array.buffer], self.register(within))
 
     def _job(self, launch: RecordedLaunch) -> list[int]:
-        sources = []
+        sources: list[int] = []
         for value in (*launch.grid, *launch.binding.values):
             if type(value) is Placeholder:
                 sources += (
@@ -200,7 +200,7 @@ class Assembler:
         words = np.concatenate(
             [np.zeros(replay.HEADER_WORDS, np.int64), *(np.array(x, np.int64) for x in sections)]
         )
-        address, header = address_of(words) + 8 * replay.HEADER_WORDS, []
+        address, header = address_of(words) + 8 * replay.HEADER_WORDS, list[int]()
         for section in sections:
             header += (address, len(section))
             address += 8 * len(section)

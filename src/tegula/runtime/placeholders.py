@@ -174,6 +174,10 @@ class Placeholder:
     def empty_like(self, dtype: Any = None, shape: Any = None) -> Placeholder:
         return empty(self.shape if shape is None else shape, dtype or self.dtype, self.device)
 
+    def _empty(self, shape: Any, dtype: Any = float) -> Placeholder:
+        symbolic.unpin(_as_shape(shape))
+        return empty(shape, dtype, self.device)
+
     def bounds(self) -> tuple[Any, Any]:
         """The offsets of its lowest byte, and of the byte after its highest."""
         low, high = self.first, self.first + self.itemsize
@@ -186,9 +190,7 @@ class Placeholder:
         self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
         if function is np.empty:
-            shape, dtype = (lambda shape, dtype=float: (_as_shape(shape), dtype))(*arguments, **named)
-            symbolic.unpin(shape)
-            return empty(shape, dtype, self.device)
+            return self._empty(*arguments, **named)
         if function in (np.may_share_memory, np.shares_memory):
             return _overlap(*arguments[:2], **named)
         if function in (np.arange, np.array, np.asarray, np.full, np.ones, np.zeros) and self.device == HOST:
@@ -268,8 +270,8 @@ def _overlap(left: Any, right: Any, **options: Any) -> bool:
         widths = [_width_within(x, pitch) for x in (left, right)] if pitch else None
         if widths and widths[0] <= (other_low - low) % pitch <= pitch - widths[1]:
             return False
-    arrays = (unbacked(x.shape, x.dtype, x.strides, (1 << 44) + int(x.first)) for x in (left, right))
-    return bool(np.may_share_memory(*arrays, **options))
+    one, other = (unbacked(x.shape, x.dtype, x.strides, (1 << 44) + int(x.first)) for x in (left, right))
+    return bool(np.may_share_memory(one, other, **options))
 
 
 def _width_within(array: Placeholder, pitch: Any) -> Any:

@@ -112,15 +112,12 @@ class Program:
     def _is_current(self) -> bool:
         return all(ask() == answer for ask, answer in self._conditions)
 
-    def _registers(self, values: Values) -> Any:
-        found: list[Any] = []
-        registers = _evaluate(self._words, _shadowed(values, found))
-        is_here = not self.launches or all(devices.canonical(x.device) == self.device for x in found)
+    def _registers(self, shadows: Values, arrays: list[Any]) -> Any:
+        registers = _evaluate(self._words, shadows)
+        is_here = registers and all(
+            devices.canonical(x.device) == self.device for x in arrays if self.launches
+        )
         return registers if is_here and self._is_current() else None
-
-    def admits(self, values: Values) -> bool:
-        """Whether its guard holds. Any array may be a `Spec`."""
-        return self._registers(values) is not None
 
     def evaluate(self, values: Values) -> list[int] | None:
         """Its results for arrays in host memory, or None if its guard fails."""
@@ -129,7 +126,8 @@ class Program:
 
     def arena_bytes(self, values: Values) -> int:
         """The memory that its temporaries take in such a call. Any array may be a `Spec`."""
-        if (registers := self._registers(values)) is None:
+        arrays: list[Any] = []
+        if (registers := self._registers(_shadowed(values, arrays), arrays)) is None:
             raise ArgumentError("the program was not recorded for arguments like these")
         return int(registers[self._arena_size])
 
@@ -139,6 +137,13 @@ class Program:
         if not self.run(values, lambda: stamps.append(time.perf_counter())):
             raise ArgumentError("the program was not recorded for arguments like these")
         return [stop - start for start, stop in itertools.pairwise(stamps)]
+
+
+def first_to_admit(programs: Sequence[Program], values: Values) -> Program | None:
+    """The first whose guard holds. Any array may be a `Spec`."""
+    arrays: list[Any] = []
+    shadows = _shadowed(values, arrays)
+    return next((program for program in programs if program._registers(shadows, arrays)), None)
 
 
 def _part_of(value: Any, index: int | None) -> Any:
@@ -207,7 +212,8 @@ class _OnDevice:
             self._latest = latest = registers, self._prepare(registers, arrays), watched
         if observer is None:
             queue.run(latest[1], reports=self._reports)
-        for prepared in latest[1] if observer else ():
+            return True
+        for prepared in latest[1]:
             queue.run([prepared], reports=True)
             queue.synchronize()
             observer()

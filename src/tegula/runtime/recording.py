@@ -56,7 +56,10 @@ current = _current.get
 def into(recording: Recording | None) -> Iterator[None]:
     """While any thread records, native code hands every call back to Python. None pauses a recording."""
     count = native.runtime().count_recordings
-    token, viewed_token = _current.set(recording), viewed_tensors.set(recording and recording.tensors)
+    token, viewed_token = (
+        _current.set(recording),
+        viewed_tensors.set(recording.tensors if recording else None),
+    )
     try:
         count(1)
         yield

@@ -33,4 +33,5 @@ def _afresh(values: tuple[Any, ...], is_exact: bool) -> bytes | None:
     global describe
     threads.refresh()
     describe = native.runtime().describe
-    return describe(values, is_exact)
+    key: bytes | None = describe(values, is_exact)
+    return key

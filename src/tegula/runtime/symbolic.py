@@ -91,7 +91,7 @@ class SymInt:
     __slots__ = ("guards", "hint", "size")
     __array_ufunc__ = None
     # Code that asks for an int must not take another path than it does for a real one.
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
     def __init__(self, size: Any, hint: int, guards: Guards) -> None:
         self.size, self.hint, self.guards = size, hint, guards

@@ -93,12 +93,10 @@ def _mode_class() -> type:
             with recording.into(None):
                 result = function(*args, **(kwargs or {}))
             if capture and not devices.is_working.get() and _computes(function, (args, kwargs), result):
-                kept = torch_internals.map_leaves(
-                    lambda x: x.detach() if is_torch(x) else x, (args, kwargs or {}, result)
-                )
-                capture.steps.append(functools.partial(_repeat, function, *kept))
                 torch = sys.modules["torch"]
-                for tensor in _tensors((args, kwargs)):
+                kept = torch_internals.tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result))
+                capture.steps.append(functools.partial(_repeat, function, *kept))
+                for tensor in _tensors((args, kwargs, result)):
                     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
                         note_viewed(tensor)
             return result
@@ -107,7 +105,7 @@ def _mode_class() -> type:
 
 
 def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in torch_internals.leaves(tree) if is_torch(leaf)]
+    return [leaf for leaf in torch_internals.tree_leaves(tree) if is_torch(leaf)]
 
 
 def _computes(function: Any, inputs: Any, result: Any) -> bool:
@@ -123,8 +121,8 @@ def _repeat(function: Any, arguments: Any, named: Any, recorded: Any) -> None:
     torch = sys.modules["torch"]
     # The operator was recorded beneath autocast, with the casts as steps of their own.
     with torch.inference_mode(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        results = torch_internals.leaves(function(*arguments, **named))
-        for old, new in zip(torch_internals.leaves(recorded), results, strict=True):
+        results = torch_internals.tree_leaves(function(*arguments, **named))
+        for old, new in zip(torch_internals.tree_leaves(recorded), results, strict=True):
             if old.shape != new.shape if is_torch(old) else old != new and (old == old or new == new):
                 raise CaptureError(
                     f"{function} now gives another shape or number than in the capture, "

@@ -17,7 +17,7 @@ from tegula.runtime.assembly import Assembler, Path
 from tegula.runtime.device_arrays import device_of, shadow_of, viewed
 from tegula.runtime.native import replay
 from tegula.runtime.placeholders import Buffer, Placeholder
-from tegula.runtime.program import Program, Values
+from tegula.runtime.program import Program, Values, first_to_admit
 from tegula.runtime.signature import may_change
 from tegula.runtime.sizes import Extent, Size
 from tegula.runtime.specialization import Specialization
@@ -97,7 +97,7 @@ class Tracer:
     def _placeholder(self, value: Any, declared: Any) -> Placeholder:
         array = value if isinstance(value, Spec) else viewed(value, "an argument")
         steps, is_real = element_strides(array), not isinstance(value, Spec)
-        is_writable = not is_real or array.flags.writeable
+        is_writable = isinstance(array, Spec) or array.flags.writeable
         view = (
             (address_of(shadow_of(array)), array.dtype, array.shape, steps)
             if is_real and array.size
@@ -105,7 +105,7 @@ class Tracer:
         )
         if (same := self._views.get(view)) is not None:
             return Placeholder(same.buffer, same.dtype, same.shape, same.strides, 0, is_writable)
-        shape, strides = array.shape, list(steps)
+        shape, strides = array.shape, list[Any](steps)
         if declared is ...:
             shape = tuple(self._variable(f"n{extent}", extent) if extent > 1 else extent for extent in shape)
         elif declared is not None:
@@ -239,7 +239,7 @@ class Replayer:
             if not self._patience:
                 raise
             program = None
-        if program and program.admits(values):
+        if program and first_to_admit([program], values):
             self._keep(program)
             if program.run(values):
                 return program
@@ -248,8 +248,7 @@ class Replayer:
 
     def program(self, *values: Any) -> Program:
         """The program that would serve this call, compiled. Any array may be a `Spec`."""
-        found = next((program for program in self.programs if program.admits(values)), None)
-        return found or self._keep(self._trace(values))
+        return first_to_admit(self.programs, values) or self._keep(self._trace(values))
 
     def _trace(self, values: Values) -> Program:
         return trace(self.function, values, self._shapes, checks_constants=self._checks_constants)

@@ -10,6 +10,7 @@ from tegula.dispatch import Op
 from tegula.errors import ArgumentError, ArgumentTypeError
 from tegula.runtime.torch_internals import (
     dispatch_mode_count,
+    dispatch_modes,
     functorch_interpreter,
     is_any_autocast_enabled,
     is_in_dual_level,
@@ -22,9 +23,8 @@ PLAIN = (Tensor, torch.nn.Parameter)
 
 def is_observed() -> bool:
     """Whether something is recording or changing torch's ops, and would miss ours."""
-    return bool(
-        is_jit_tracing() or dispatch_mode_count() or functorch_interpreter() is not None or is_in_dual_level()
-    )
+    has_modes = dispatch_mode_count() and not all(hasattr(x, "is_tegula_capture") for x in dispatch_modes())
+    return bool(is_jit_tracing() or has_modes or functorch_interpreter() is not None or is_in_dual_level())
 
 
 def is_autocasting() -> bool:

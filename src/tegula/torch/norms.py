@@ -8,6 +8,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tegula import ops
+from tegula.runtime import recording
 from tegula.runtime.torch_internals import parameters_of
 from tegula.torch import swapping, symbols
 from tegula.torch.calls import PLAIN, attempt
@@ -60,7 +61,8 @@ def _current(module: nn.Module, dtype: torch.dtype) -> Norm | None:
         return norm  # type: ignore[no-any-return]
     facts = {}
     try:
-        norm = _meaning(module, dtype, facts)
+        with recording.into(None):
+            norm = _meaning(module, dtype, facts)
     except Unknown:
         norm = None
     known[dtype] = facts, norm

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tegula import dispatch
 from tegula.dispatch import policies
+from tegula.runtime import recording
 from tegula.runtime.torch_internals import tree_leaves, tree_map_only
 
 Case = tuple[tuple[Any, ...], dict[str, Any]]
@@ -27,6 +28,7 @@ def _undisturbed(op: str) -> Iterator[None]:
         with (
             policies.within(policies.Scope()),
             dispatch.override(op, "reference"),
+            recording.into(None),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             warnings.catch_warnings(action="ignore"),

@@ -160,6 +160,8 @@ def run_admitted(program: Word, registers: Word, allocate: Word, fail: Word, obs
         pool.return_context(context)
         return 0
     outcome = replay.run_launches(program, registers, context, observer)
+    if size > replay.LARGEST_KEPT_BYTES:
+        replay.drop_workspace(context)
     result = conclude(outcome, context, c.PyLong_FromLongLong(registers[replay.ZERO]))
     if outcome != pool.FAILED:
         return result

@@ -30,6 +30,7 @@ ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, EQUAL, UNEQUAL, AT_LEAST, STRIDE = rang
 # A workspace is a NumPy array that holds a count of runs that needed little of it, and then the arena.
 ALIGNMENT = 256
 RUNS_BEFORE_SHRINKING = 4096
+LARGEST_KEPT_BYTES = 256 << 20
 BRIEF_LAUNCHES = 4
 
 
@@ -163,6 +164,12 @@ def admits(program: Word, values: Word, registers: Word) -> Word:
     )
 
 
+def drop_workspace(context: Word) -> None:
+    workspace = context[pool.WORKSPACE]
+    context[pool.WORKSPACE] = 0
+    c.Py_DecRef(workspace)
+
+
 def reserve_workspace(context: Word, size: Word, allocate: Word) -> Word:
     """Gives the arena's address, or 0 with an exception set. All programs share a context's workspace."""
     workspace = context[pool.WORKSPACE]
@@ -172,8 +179,7 @@ def reserve_workspace(context: Word, size: Word, allocate: Word) -> Word:
         idle = workspace[arguments.ARRAY_DATA]
         idle[0] = idle[0] + 1 if size < capacity // 4 else 0
     if size > capacity or workspace[arguments.ARRAY_DATA][0] > RUNS_BEFORE_SHRINKING:
-        context[pool.WORKSPACE] = 0
-        c.Py_DecRef(workspace)
+        drop_workspace(context)
         count = c.PyLong_FromLongLong(size)
         workspace = count and c.PyObject_CallOneArg(allocate, count)
         c.Py_DecRef(count)
