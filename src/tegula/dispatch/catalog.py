@@ -17,6 +17,8 @@ Each op is in `tegula.ops`. It takes NumPy arrays, torch tensors or any DLPack p
 and gives back the kind that it was given. It also takes `kernel=`, `expect=` and, unless it works in place,
 `out=`. Beside the kernels listed, each has a slow float64 `reference`. [The dispatcher](dispatch.md)
 explains how one is chosen, and what a precision claim means. [Ops on GPUs](gpu-ops.md) says where each runs.
+Products and convolutions take [epilogues](dispatch.md#epilogues) and
+[prepared weights](dispatch.md#constant-operands).
 """
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tegula import ops
+from tegula import dispatch, ops
 from tegula.bench import harness
 from tegula.bench.harness import Result
 
@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     taps: int = 1
     stride: int = 1
     batch: int = _BATCH
+    groups: int = 1
 
     def __str__(self) -> str:
         return f"{self.taps}x{self.taps}/{self.stride}, {self.inputs} to {self.outputs}, side {self.side}"
@@ -31,13 +32,13 @@ class Layer(NamedTuple):
     def flops_and_bytes(self) -> tuple[int, int]:
         pixels, weights = (
             self.batch * (self.side // self.stride) ** 2,
-            self.inputs * self.outputs * self.taps**2,
+            self.inputs // self.groups * self.outputs * self.taps**2,
         )
         elements = self.batch * self.side**2 * self.inputs + weights + pixels * self.outputs
         return 2 * pixels * weights, 4 * elements
 
 
-def _resnet50(image_side: int) -> list[Layer]:
+def resnet50(image_side: int) -> list[Layer]:
     """Its 23 distinct shapes."""
     layers, side, inputs = [Layer(image_side, 3, 64, 7, 2)], image_side // 4, 64
     for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
@@ -48,7 +49,7 @@ def _resnet50(image_side: int) -> list[Layer]:
     return list(dict.fromkeys(layers))
 
 
-def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
+def _runs(layer: Layer, layout: str, is_prepared: bool) -> tuple[harness.Run, harness.Run]:
     """Ours and torch's. Both write to a fresh tensor of torch's, whose page faults can outweigh the work."""
     torch = harness.peer("torch")
     generator, memory_format = torch.Generator().manual_seed(0), getattr(torch, _LAYOUTS[layout])
@@ -56,18 +57,19 @@ def _runs(layer: Layer, layout: str) -> tuple[harness.Run, harness.Run]:
         torch.randn(shape, generator=generator).contiguous(memory_format=memory_format)
         for shape in (
             (layer.batch, layer.inputs, layer.side, layer.side),
-            (layer.outputs, layer.inputs, layer.taps, layer.taps),
+            (layer.outputs, layer.inputs // layer.groups, layer.taps, layer.taps),
         )
     )
-    arguments = x, weight, None, layer.stride, layer.taps // 2
+    arguments = x, weight, None, layer.stride, layer.taps // 2, 1, layer.groups
     theirs = functools.partial(torch.nn.functional.conv2d, *arguments)
     fresh = functools.partial(torch.empty, theirs().shape, memory_format=memory_format)
-    return lambda: ops.conv2d(*arguments, out=fresh()), theirs
+    own = dispatch.prepare(ops.conv2d, *arguments).get("weight", weight) if is_prepared else weight
+    return lambda: ops.conv2d(x, own, *arguments[2:], out=fresh()), theirs
 
 
-def compare(layer: Layer) -> list[Result]:
+def compare(layer: Layer, *, is_prepared: bool = False) -> list[Result]:
     """A result for each of our layouts."""
-    ours, theirs = zip(*(_runs(layer, layout) for layout in _LAYOUTS), strict=True)
+    ours, theirs = zip(*(_runs(layer, layout, is_prepared) for layout in _LAYOUTS), strict=True)
     for own, other in zip(ours, theirs, strict=True):
         harness.check(str(layer), own(), other(), 1e-5)
     times = harness.in_turns([*ours, *theirs], _ROUNDS, pause=_PAUSE_SECONDS)
@@ -79,7 +81,7 @@ def compare(layer: Layer) -> list[Result]:
 
 
 def run(batch: int = _BATCH, side: int = 224) -> Iterator[Result]:
-    results = zip(*(compare(layer._replace(batch=batch)) for layer in _resnet50(side)), strict=True)
+    results = zip(*(compare(layer._replace(batch=batch)) for layer in resnet50(side)), strict=True)
     for layout, own in zip(_LAYOUTS, results, strict=True):
         work = f"ResNet-50's convolutions, {batch}x{side}x{side}, {layout}"
         yield harness.geometric_mean(work, own, _TARGET)
