@@ -5,6 +5,7 @@ import pickle
 import warnings
 from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from torch import nn
 from torch_models import accelerated, error, tokens, watched
 
 import tegula
+from tegula import quant
 from tegula.bench.tiny_models import tiny
 from tegula.errors import TegulaWarning
 from tegula.torch import PackedTensor, accelerate, blobs, dequantize, from_pretrained, report
@@ -49,6 +51,17 @@ def test_a_safe_merge_keeps_a_small_adapters_effect(llama, options, need, infere
         merged = model.merge_and_unload(safe_merge=True)
     assert error(merged(ids).logits - base, effect) < 0.02
     assert "model.layers.0.mlp.up_proj.weight" in packed_names(merged)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("format", quant.FORMATS)
+def test_a_small_change_through_data_is_kept_in_every_format(format):
+    packed = quant.PackedSpec((16, 256), format).example(np.random.default_rng(0))
+    weight, values = nn.Parameter(PackedTensor(packed), False), torch.from_numpy(packed.dequantize())
+    values += 1e-3 * values.std() * torch.randn_like(values)
+    with warnings.catch_warnings(action="ignore", category=TegulaWarning):
+        weight.data.copy_(values)
+    assert torch.equal(weight, values)
 
 
 def test_a_write_through_data_is_kept_exactly_and_a_load_is_rounded():

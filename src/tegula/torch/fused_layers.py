@@ -113,11 +113,11 @@ def _encoder_layer(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor
             lambda x: _attend((x, x, x), heads, projections, hidden, False)[0],
             lambda x: functional.linear(activation(functional.linear(x, *up)), *down),
         )
-        for block, norm in zip(blocks, norms, strict=True):
+        for block, (gain, bias) in zip(blocks, norms, strict=True):
             if is_norm_first:
-                x = x + block(functional.layer_norm(x, (width,), *norm, eps))
+                x = x + block(functional.layer_norm(x, (width,), gain, bias, eps))
             else:
-                x = functional.layer_norm(x + block(x), (width,), *norm, eps)
+                x = functional.layer_norm(x + block(x), (width,), gain, bias, eps)
         return x
 
     return _on_padded(layer, source) if source.is_nested else layer(source, _hidden(mask, mask_kind))

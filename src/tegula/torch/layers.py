@@ -136,7 +136,7 @@ def _has_channels_last(tensor: Tensor) -> bool:
 
 
 def _convolution(module: Any, x: Any) -> Any:
-    weight = parameters_of(module).get("weight")
+    weight: Any = parameters_of(module).get("weight")
     if type(weight) not in PLAIN or type(x) not in PLAIN:
         return None
     if not (gains.convolution(product_dtype(weight), x.numel(), weight) or gains.is_demanded()):

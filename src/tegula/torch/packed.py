@@ -6,6 +6,7 @@ uses a layer's `weight` in ways of its own stays right.
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -121,12 +122,13 @@ class PackedTensor(Tensor):
 
     def copy_(self, source: Any, non_blocking: bool = False) -> Tensor:
         """`weight.data.copy_(values)` is how adapters are merged, and rounding would undo a small one."""
-        parameter = vars(self).get("_parameter")
+        parameter: Any = vars(self).get("_parameter")
         if getattr(parameter, "blob", None) is not self.blob or not self.description:
             return Tensor.copy_(self, source, non_blocking)
         values = torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(source).detach()
-        if torch.equal((rounded := self.clone().copy_(source)).dequantize(), values):
-            return Tensor.copy_(self, rounded)
+        with contextlib.suppress(ArgumentError):  # Not all values can be rounded to every format.
+            if torch.equal((rounded := self.clone().copy_(source)).dequantize(), values):
+                return Tensor.copy_(self, rounded)
         parameter.data = values
         become(self, parameter)
         return self
@@ -210,7 +212,7 @@ def wrap(
     tensor: PackedTensor = make_wrapper_subclass(
         PackedTensor, shape, strides=strides, dtype=dtype, device=blob.device
     )
-    vars(tensor).update(blob=blob, description=description, transposed=transposed, is_piece=is_piece)
+    tensor.__dict__.update(blob=blob, description=description, transposed=transposed, is_piece=is_piece)
     return tensor
 
 

@@ -8,7 +8,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tegula.errors import CheckpointError
-from tegula.torch import acceleration, packed, quantizing
+from tegula.torch import acceleration, packed, quantizing, transformers_internals
 
 METHOD = "tegula"
 VERSION = 1
@@ -112,4 +112,4 @@ def announce(model: Any) -> None:
     # All that the flag would do is to forbid `half()` and `float()`, which work.
     model.is_quantized = False
     # Saving would otherwise cut records up as if they were the weights of the original checkpoint.
-    model._weight_conversions = []
+    transformers_internals.forget_weight_conversions(model)
