@@ -26,12 +26,12 @@ def written_memory(kernel: ir.Kernel) -> set[Value]:
     return set().union(*(origins(kernel, op.operands[0]) for op in kernel.walk() if op.kind in ir.WRITES))
 
 
-def _turns(loop: ir.Op) -> int:
+def known_iterations(loop: ir.Op) -> int | None:
     if loop.kind == "for":
         start, stop, step = (bound.constant for bound in loop.operands[:3])
         if None not in (start, stop, step):
             return max(0, -int((start - stop) // step))
-    return _ASSUMED_TURNS
+    return None
 
 
 def work_of(block: Block) -> int:
@@ -41,7 +41,8 @@ def work_of(block: Block) -> int:
         size = max((value.size for value in (*op.operands, *op.results)), default=1)
         inner = sum(map(work_of, op.regions))
         if op.kind in ir.LOOPS:
-            work += inner * _turns(op)
+            count = known_iterations(op)
+            work += inner * (_ASSUMED_TURNS if count is None else count)
         elif op.kind.startswith("mma"):
             work += op.result.size * op.operands[0].shape[-1] // 2
         elif op.kind not in ir.SHAPE_OPS:

@@ -9,9 +9,10 @@ the number of a failed check and its details to `failure`.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tegula.backends.cpu import elementwise, float_mma, integer_mma, memory, reductions
@@ -22,7 +23,7 @@ from tegula.backends.cpu.memory import Window, from_memory, register_type, to_me
 from tegula.backends.cpu.plan import FUSABLE, StoragePlan
 from tegula.backends.cpu.target import Target
 from tegula.backends.cpu.tiles import Tiles
-from tegula.compiler import dtypes, ir
+from tegula.compiler import dtypes, effects, ir
 from tegula.compiler.demand import Demand
 from tegula.compiler.ir import Block, Op, Value
 
@@ -30,7 +31,8 @@ PRINT_SYMBOL = "tegula_print"
 POLL_SYMBOL = "tegula_poll"
 STOPPED = -1
 """In place of a check's number: the launch was interrupted, or failed elsewhere."""
-_TURNS_BETWEEN_POLLS = 1 << 12
+# In element operations: a millisecond of vector code, or a fraction of a second of atomics.
+_WORK_BETWEEN_POLLS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def lower(kernel: ir.Kernel, target: Target) -> Lowered:
     statements = _Statements(kernel, tiles, job, failure)
     with blocks.counting(begin, end) as statements.block_number:
         statements.run(kernel.body)
+        statements.poll_after(kernel.body)
 
     for function in (guard, blocks):
         function.line("ret i64 0")
@@ -86,11 +89,21 @@ def _prefetches_before_products(block: Block) -> set[Op]:
     return found
 
 
+def _iteration_work(loop: Op) -> int:
+    return min(effects.work_of(loop.regions[0]) + 1, _WORK_BETWEEN_POLLS)
+
+
+def _is_short(loop: Op) -> bool:
+    count = effects.known_iterations(loop)
+    return count is not None and count * _iteration_work(loop) < _WORK_BETWEEN_POLLS
+
+
 class _Statements:
     def __init__(self, kernel: ir.Kernel, tiles: Tiles, job: Val, failure: Val) -> None:
         self.tiles, self.code, self.scalars = tiles, tiles.code, tiles.scalars
         self.failure = failure
         self.block_number = self.code.const(0)
+        self.work_until_poll = Slot(self.code, I64, self.code.const(_WORK_BETWEEN_POLLS))
         self.sites = {op: number for number, op in enumerate(kernel.sites())}
         self.grid = [job.offset(axis, I64).load(I64) for axis in range(ir.GRID_RANK)]
         for place, param in enumerate(kernel.entry.params, start=ir.GRID_RANK):
@@ -363,26 +376,64 @@ class _Statements:
         homes, turn = self._loop(op)
         index = op.regions[0].params[0]
         start, stop, step = (self.scalars[bound] for bound in op.operands[:3])
-        with self.code.counting(0, _turns(start, stop, step)) as count:
+        with self._counting(op, _turns(start, stop, step)) as count:
             position, ty = count * step.to(I64) + start.to(I64), start.ty
             # The counter lies between its bounds; saying so lets LLVM keep addresses in 64 bits.
             narrowed = f"trunc nsw {position} to {ty}"
             self.scalars[index] = position if ty == I64 else self.code.emit(ty, narrowed)
             turn()
+            self.poll_after(op.regions[0])
         self._bind(op.results, homes)
+
+    @contextlib.contextmanager
+    def _counting(self, loop: Op, total: Val) -> Iterator[Val]:
+        """A loop that may be long runs in strips and polls between them, so its iterations cost no more."""
+        code, work = self.code, _iteration_work(loop)
+        if _is_short(loop):
+            with code.counting(0, total) as count:
+                yield count
+            return
+        done, strip, after = Slot(code, I64, code.const(0)), code.new_label(), code.new_label()
+        code.branch(total > 0, strip, after)
+        code.label = strip
+        begin = done.get()
+        length = (total - begin).at_most(_WORK_BETWEEN_POLLS // work)
+        done.set(end := begin + length)
+        with code.counting(begin, end) as count:
+            # LLVM needs the counter's range to see that 32-bit offsets do not wrap.
+            code.call("llvm.assume", None, count.to(U64) < total.to(U64))
+            yield count
+        self.work_until_poll.set(self.work_until_poll.get() - length * work)
+        with code.when(end < total, likely=False):
+            self._poll()
+            code.jump(strip)
+            code.label = code.new_label()
+        code.jump(after)
+        code.label = after
+
+    def poll_after(self, block: Block) -> None:
+        """Loops that each stay within one strip may still add up to a long time."""
+        if any(op.kind in ir.LOOPS and not _is_short(op) for op in block.walk()):
+            self._poll_if_due()
+
+    def _poll_if_due(self) -> None:
+        with self.code.when(self.work_until_poll.get() <= 0, likely=False):
+            self._poll()
+
+    def _poll(self) -> None:
+        """The user may want a block to stop, or it may be waiting for a lock whose holder has failed."""
+        self.work_until_poll.set(self.code.const(_WORK_BETWEEN_POLLS))
+        with self.code.when(self.code.call(POLL_SYMBOL, I64, self.failure).ne(0)):
+            self._fail(STOPPED)
 
     def _while(self, op: Op) -> None:
         code, (homes, turn) = self.code, self._loop(op)
-        turns, body, after = Slot(code, I64, code.const(0)), code.new_label(), code.new_label()
+        body, after = code.new_label(), code.new_label()
         code.branch(self.scalars[op.operands[0]], body, after)
         code.label = body
         turn()
-        # A block may be waiting for a lock whose holder has failed, or the user may want it to stop.
-        turns.set(turns.get() + 1)
-        with code.when((turns.get() & (_TURNS_BETWEEN_POLLS - 1)).eq(0), likely=False):
-            stopped = code.call(POLL_SYMBOL, I64, self.failure).ne(0)
-            with code.when(stopped):
-                self._fail(STOPPED)
+        self.work_until_poll.set(self.work_until_poll.get() - _iteration_work(op))
+        self._poll_if_due()
         code.branch(self.scalars[op.regions[0].results[0]].to(FLAG), body, after)
         code.label = after
         self._bind(op.results, homes)
