@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from tile.sources import function_from, run
+from tile.sources import function_from, kernel_from, run
 
 import tegula.tile as ct
 
@@ -110,3 +110,10 @@ def random_program(seed):
 @pytest.mark.parametrize("seed", range(300))
 def test_random_branches_and_loops_give_what_python_gives(seed, backend):
     assert_runs_as_in_python(random_program(seed))
+
+
+@pytest.mark.parametrize("bounds", [(0, 9_000_001, 1), (40_000_000, -7, -3)])
+def test_a_loop_that_is_long_enough_to_poll_runs_each_iteration_once(bounds):
+    body = "total = ct.int64(0)\nfor i in range(a, b, c):\n  total += i\nct.store(out, 0, total)"
+    run(kernel_from("out, a, b, c", body), out := np.zeros(1, np.int64), *bounds)
+    assert out[0] == sum(range(*bounds))

@@ -1,6 +1,9 @@
 import concurrent.futures
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from runtime.samples import check_in_parallel, meet_on, new_adder
@@ -150,8 +153,60 @@ def test_kernels_run_on_torchs_threads_and_follow_its_setting(python, torch):
         tegula.set_num_threads(5)
         meet_on(5)
         assert torch.get_num_threads() == 3
-        assert native.runtime().state[native.state.WORKERS_STARTED] == 0
+        assert len(thread_ids() - before) == native.runtime().state[native.state.WORKERS_STARTED] == 2
     """)
+
+
+def test_threads_do_not_restart_when_torch_has_another_count(python, torch):
+    python("""
+        import torch
+        add, x = adder(5), torch.ones(1 << 18)
+        for theirs, ours in ((8, 2), (2, 4), (1, 2)):
+            torch.set_num_threads(theirs)
+            tegula.set_num_threads(ours)
+            seen = []
+            for _ in range(5):
+                x.sin()
+                seen.append(thread_ids())
+                meet_on(ours)
+                check_in_parallel(add)
+                seen.append(thread_ids())
+            assert set().union(*seen[2:]) <= seen[1], (theirs, ours)
+    """)
+
+
+ONE_POOL = """
+    import torch
+    torch.set_num_threads(3)
+    tegula.set_num_threads(3)
+    check(adder(5))
+    torch.ones(1 << 18).sin()
+    before = thread_ids()
+    meet_on(3)
+    check_in_parallel(adder(5))
+    assert thread_ids() == before
+"""
+
+
+def test_a_preloaded_openmp_is_the_only_pool(python, torch, tmp_path):
+    """Under another name, a copy of torch's own runtime is as foreign to it as any."""
+    own = next(
+        line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libgomp" in line
+    )
+    (tmp_path / "other.so").write_bytes(Path(own).read_bytes().replace(b"libgomp", b"libcopy"))
+    python(ONE_POOL, LD_PRELOAD=tmp_path / "other.so")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("package", "library"), [("llvm-openmp", "libomp.so"), ("intel-openmp", "libiomp5.so")]
+)
+def test_llvms_or_intels_openmp_is_the_only_pool(package, library, python, torch, need, tmp_path):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-I", "--prefix", tmp_path / "omp"]
+    if package == "llvm-openmp":
+        command = [need.program("micromamba"), "create", "-qyp", tmp_path / "omp", "-c", "conda-forge"]
+    subprocess.run([*command, package], check=True)
+    python(ONE_POOL, LD_PRELOAD=tmp_path / "omp/lib" / library)
 
 
 def test_a_fork_waits_for_a_thread_that_is_inside_llvm(python):
@@ -281,6 +336,32 @@ def test_ctrl_c_stops_any_launch_and_the_next_one_works(imports, python, torch):
             meet_on(2)
     """
     assert python(script).split() == ["stopped"] * 4
+
+
+def test_ctrl_c_stops_long_for_loops_however_they_nest(python):
+    script = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        tegula.set_num_threads(1)
+
+        @ct.kernel
+        def churn(x, outer, inner, constant: ct.Constant):
+            state = ct.load(x, 0, ())
+            for _ in range(outer):
+                for _ in range(constant or inner):
+                    state = state * state + 1
+            ct.store(x, 0, state)
+
+        x = np.zeros(1, np.int64)
+        cases = (1, 1, 2**62, 0), (1, 2**30, 2**20, 0), (1, 1, 0, 2**62), (2**30, 1, 2**21, 0)
+        for blocks, *counts in cases:
+            churn.compile(x, *counts)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            try:
+                ct.launch(None, (blocks,), churn, (x, *counts))
+            except KeyboardInterrupt:
+                print("stopped")
+    """
+    assert python.finish(python.start(script), timeout=60).split() == ["stopped"] * 4
 
 
 def test_ctrl_c_stops_a_kernel_that_prints_forever(python):
