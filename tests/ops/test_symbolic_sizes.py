@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tegula.tile as ct
 from tegula import Spec, dispatch, ops
 from tegula.dispatch import InvalidCall
 from tegula.dispatch.calls import describe
@@ -51,3 +52,10 @@ def test_different_variables_do_not_fit_each_other():
 def test_a_kernel_is_chosen_only_for_known_sizes():
     with pytest.raises(InvalidCall, match=r"known sizes, but `x` is float32\[rows, 4\]"):
         dispatch.select(ops.softmax, Spec(("rows", 4), "float32"))
+    with pytest.raises(ct.TileError, match=r"known sizes, but `x` has the shape \(rows,\)"):
+        _nothing.compile(Spec("rows", "float32"), grid=(1,))
+
+
+@ct.kernel
+def _nothing(x):
+    pass

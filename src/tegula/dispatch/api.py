@@ -36,6 +36,7 @@ from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
 
 F = TypeVar("F", bound=Callable[..., Any])
+AnyCost = Callable[..., costs.Cost] | costs.Cost | Mapping[str, str | float] | None
 
 _REFERENCE = Precision(
     max_relative=1e-12, max_ulp=1, bit_stable=True, accumulate="float64", notes="float64 NumPy, rounded once"
@@ -50,7 +51,7 @@ def _check_name(kind: str, name: str, taken: Iterable[str]) -> None:
         raise ArgumentError(f"the {kind} name {name!r} is already taken")
 
 
-def _cost_function(cost: Any) -> Any:
+def _cost_function(cost: AnyCost) -> Any:
     if isinstance(cost, costs.Cost):
         return lambda call: cost
     return costs.from_expressions(cost) if isinstance(cost, Mapping) else cost
@@ -61,7 +62,7 @@ def define(
     formula: Callable[..., Any] | None = None,
     reference: Callable[..., Any] | None = None,
     name: str | None = None,
-    cost: Any = None,
+    cost: AnyCost = None,
     **options: Any,
 ) -> Callable[[Callable[..., Problem]], Op]:
     """Makes an op of a contract: a function that checks descriptions of the arguments and gives a `Problem`.

@@ -117,8 +117,12 @@ def is_nested(value: Any) -> bool:
 def results_type(names: tuple[str, ...]) -> Any:
     """The named tuple that an op with several outputs gives."""
     made: Any = collections.namedtuple("Results", names, rename=True)  # type: ignore[misc]
-    made.__reduce__ = lambda results: (_results, (names, *results))
+    made.__reduce__ = functools.partialmethod(_reduced, names)
     return made
+
+
+def _reduced(results: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    return _results, (names, *results)
 
 
 def _results(names: tuple[str, ...], *values: Any) -> Any:

@@ -26,7 +26,7 @@ class Op:
         self.definition, self.name = definition, definition.name
         self.roles = tuple(definition.signature.parameters)
         # For a tracer, which has no `Call` to take the names from.
-        self.results = results_type(tuple(definition.outputs)) if len(definition.outputs or ()) > 1 else None
+        self.results = results_type(names) if len(names := tuple(definition.outputs or ())) > 1 else None
         self._plans = definition.plans
         self._circumstances = lookup.circumstances_of(definition)
         shared = [

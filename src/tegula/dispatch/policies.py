@@ -11,11 +11,14 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tegula.dispatch import pytorch, registry
 from tegula.dispatch.calls import require_known
 from tegula.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tegula.dispatch.op import Op
 
 DEFAULT_MAX_ERROR = 1e-4
 OBJECTIVES = ("default", "latency", "throughput", "portability", "determinism", "debug")
@@ -117,12 +120,12 @@ def within(inner: Scope) -> Iterator[None]:
         scope.reset(token)
 
 
-def policy(*, op: Any = None, **settings: Any) -> contextlib.AbstractContextManager[None]:
+def policy(*, op: Op | str | None = None, **settings: Any) -> contextlib.AbstractContextManager[None]:
     """Changes fields of the `Policy` inside a `with` block: for every op, or for `op` alone."""
     return _extended(settings=(_block(op, settings),))
 
 
-def set_policy(*, op: Any = None, **settings: Any) -> None:
+def set_policy(*, op: Op | str | None = None, **settings: Any) -> None:
     """As `policy`, for every thread and beneath any block. With no settings it undoes earlier ones."""
     global _process
     target, pairs = _block(op, settings)
@@ -143,11 +146,13 @@ def set_policy(*, op: Any = None, **settings: Any) -> None:
     registry.invalidate()
 
 
-def _block(op: Any, settings: Mapping[str, Any]) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
+def _block(
+    op: Op | str | None, settings: Mapping[str, Any]
+) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     for name in settings:
         require_known("policy setting", name, (field.name for field in dataclasses.fields(Policy)))
     Policy(**settings)
-    return op and registry.definition_of(op).name, tuple(settings.items())
+    return None if op is None else registry.definition_of(op).name, tuple(settings.items())
 
 
 @contextlib.contextmanager
@@ -157,14 +162,14 @@ def _extended(*, settings: Any = (), overrides: Any = ()) -> Iterator[None]:
         yield
 
 
-def override(target: Any, choice: str) -> contextlib.AbstractContextManager[None]:
+def override(target: Op | str, choice: str) -> contextlib.AbstractContextManager[None]:
     """Inside a `with` block, runs an op, or `"op.regime"`, with a kernel, a solution or an objective."""
     name = target if isinstance(target, str) else registry.definition_of(target).name
     check_override(name, choice)
     return _extended(overrides=((name, choice),))
 
 
-def set_override(target: Any, choice: str | None) -> None:
+def set_override(target: Op | str, choice: str | None) -> None:
     """As `override`, for every thread from now on, beneath any block. None takes it back."""
     global _process
     name = target if isinstance(target, str) else registry.definition_of(target).name
@@ -189,5 +194,5 @@ def check_override(target: str, choice: str, where: str = "") -> None:
     require_known(f"kernel, solution or objective for {op}", choice, choices, where)
 
 
-def current_policy(op: Any = None) -> Policy:
-    return whole_scope().policy_for(op and registry.definition_of(op).name)
+def current_policy(op: Op | str | None = None) -> Policy:
+    return whole_scope().policy_for(None if op is None else registry.definition_of(op).name)

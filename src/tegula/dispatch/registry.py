@@ -11,16 +11,21 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tegula.dispatch.calls import Call, Code, InvalidCall, InvalidDType, Problem, require_known
-from tegula.dispatch.costs import CostFunction
+from tegula.dispatch.costs import Cost, CostFunction
 from tegula.dispatch.platforms import Platform, Requirement
 from tegula.dispatch.precision import NOT_AUDITED, Precision
 from tegula.dispatch.revisions import revision_of
 from tegula.dispatch.sharding import Sharding
 from tegula.errors import TegulaWarning
 from tegula.runtime.devices import canonical
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    from tegula.dispatch.op import Op
 
 ENTRY_POINT_GROUP = "tegula.plugins"
 REFERENCE = "reference"
@@ -83,7 +88,7 @@ class Kernel:
     outputs: Sequence[str] = ()
     accepts: Callable[[Call, Platform], tuple[str, str] | None] | None = None
     """A last filter, which gives a refusal's code and sentence, or None."""
-    cost: Callable[[Call, Platform], Any] | None = None
+    cost: Callable[[Call, Platform], Cost | None] | None = None
     precision: Precision = NOT_AUDITED
     configs: Callable[..., Sequence[Config]] | None = None
     """Of the call, or of the call and the platform: the configurations to tune among, the default first."""
@@ -232,12 +237,12 @@ def all_definitions() -> dict[str, Definition]:
     return definitions
 
 
-def definition_of(op: Any, where: str = "") -> Definition:
+def definition_of(op: Op | Definition | str, where: str = "") -> Definition:
     if isinstance(found := getattr(op, "definition", op), Definition):
         return found
     if not isinstance(op, str) or op not in definitions:
         require_known("op", op, all_definitions(), where)
-    return definitions[op]
+    return definitions[str(op)]
 
 
 def plugins() -> list[Plugin]:
@@ -259,7 +264,7 @@ def plugins() -> list[Plugin]:
         return _plugins
 
 
-def _load(point: Any) -> str | None:
+def _load(point: EntryPoint) -> str | None:
     importlib.import_module(_BUILT_IN_OPS)
     before = {name: (definition.kernels, definition.oracle) for name, definition in definitions.items()}
     try:

@@ -1,6 +1,7 @@
 """Activation functions, each as tile code and as a formula."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def sigmoid(x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def formula(x: Array, name: str | None) -> Array:
+def formula(x: Any, name: str | None) -> Any:
     if name == "relu":
         return np.where(x <= 0, 0, x)
     if name == "silu":

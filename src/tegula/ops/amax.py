@@ -20,7 +20,7 @@ _WIDTH, _HEIGHT, _TOGETHER, _LANES = 4096, 256, 4, 16
 _LONGEST_FUSED_ROW = 1 << 17
 
 
-def _formula(grad: Array, x: Array) -> Array:
+def _formula(grad: Array, x: Array) -> Any:
     axes = tuple(axis for axis, size in enumerate((1,) * (x.ndim - grad.ndim) + grad.shape) if size == 1)
     is_peak = x == (x if x.size == 0 else np.max(x, axes, keepdims=True))
     return grad / np.sum(is_peak, axes, keepdims=True) * is_peak

@@ -19,11 +19,11 @@ from tegula.runtime.arrays import Spec
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def _formula(gate: Array, up: Array, *, activation: str) -> Array:
+def _formula(gate: Array, up: Array, *, activation: str) -> Any:
     return activations.formula(gate, activation) * up
 
 
-def _slope_formula(x: Array, activation: str) -> Array:
+def _slope_formula(x: Array, activation: str) -> Any:
     if activation == "relu":
         return np.where(x <= 0, 0, np.ones_like(x))
     if activation == "gelu":

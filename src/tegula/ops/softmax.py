@@ -24,7 +24,7 @@ def normalized(x: Array, axis: int) -> Array:
     return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
-def _backward_formula(grad: Array, x: Array, *, y: Array | None) -> Array:
+def _backward_formula(grad: Array, x: Array, *, y: Array | None) -> Any:
     y = normalized(x, -1) if y is None else y
     return y * (grad - np.sum(grad * y, -1, keepdims=True))
 

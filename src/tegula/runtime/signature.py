@@ -27,6 +27,7 @@ from tegula.runtime.arrays import Partitioned, Spec, address_of, element_strides
 from tegula.runtime.device_arrays import DeviceArray, device_of, shadow_of, viewed
 from tegula.runtime.devices import HOST
 from tegula.runtime.placeholders import Placeholder
+from tegula.runtime.sizes import Size
 
 MAX_DIVISOR = 16
 MAX_NESTING = 16
@@ -236,6 +237,10 @@ class Binding:
 
     def _viewed(self, name: str, value: Any, partition: Partitioned | None, is_listed: bool = False) -> Any:
         array = value if isinstance(value, Spec) else viewed(value, name)
+        if isinstance(array, Spec) and Size in map(type, array.shape):
+            raise LaunchError(
+                f"a kernel is compiled for known sizes, but `{name}` has the shape {array.shape}"
+            )
         device = device_of(array)
         if self.arrays and device != self.device:
             raise LaunchError(

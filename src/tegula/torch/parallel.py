@@ -64,7 +64,7 @@ def _strategies(overload: Overload, *values: Any) -> list[Any]:
     ]
 
 
-def _register() -> type[Tensor]:
+def _register() -> Any:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding

@@ -20,7 +20,7 @@ _TENSOR, _REQUIRES_GRAD, _SUBCLASS, _NESTED = 1, 2, 4, 8
 
 
 class _Kinds(dict[type, int]):
-    def __missing__(self, kind: type) -> int:
+    def __missing__(self, kind: Any) -> int:
         tensor = sys.modules["torch"].Tensor
         if issubclass(kind, tensor):
             dispatches = kind.__torch_dispatch__ is not tensor.__torch_dispatch__

@@ -26,7 +26,7 @@ _METHODS = {"all", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean"
 _METHODS |= {"argsort", "clip", "copy", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "var"}
 # NumPy takes microseconds to name a dtype, or to parse a name.
 _numpy_dtype = functools.cache(lambda dtype: np.dtype(str(dtype).removeprefix("torch.")))
-_torch_dtype = functools.cache(lambda dtype: getattr(torch, np.dtype(dtype).name))
+_torch_dtype: Callable[[Any], Any] = functools.cache(lambda dtype: getattr(torch, np.dtype(dtype).name))
 
 
 class TorchArray(np.lib.mixins.NDArrayOperatorsMixin):

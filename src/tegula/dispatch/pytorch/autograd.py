@@ -78,7 +78,7 @@ def recorded(definition: Definition, run: Callable[[Callable[[Any], Any]], Any],
     return as_result(tuple(None if model is None else result.to(model.dtype) for result, model in pairs))
 
 
-class _Recorded(torch.autograd.Function):
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, definition: Definition, run: Any, arguments: Arguments, *values: Any) -> Any:
         context.definition = definition
@@ -127,7 +127,7 @@ def _applied(
     """Calls NumPy code on the op's arguments: `values`, nested as `form` is."""
     remaining = iter(values.values())
     arguments = {role: mapped(lambda _: wrapped(next(remaining)), x) for role, x in form.items()}
-    bound = inspect.BoundArguments(definition.signature, arguments)  # type: ignore[arg-type]
+    bound = inspect.BoundArguments(definition.signature, arguments)
     return tuple(map(unwrapped, as_outputs(function(*bound.args, **bound.kwargs))))
 
 
