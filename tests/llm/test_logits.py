@@ -243,3 +243,16 @@ def test_a_matrix_that_cannot_be_quantized_is_named(folder):
         llm.load(folder, "q4_0")
     with pytest.raises(tegula.TegulaError, match="not finite"):
         list(llm.load(folder).generate("sky"))
+
+
+def test_all_sequences_of_a_model_step_by_one_program(saved_llama, monkeypatch):
+    monkeypatch.setattr(decoders, "_FIRST_CAPACITY", 10)
+    model, expected = llm.load(saved_llama), tiny.logits(tiny.make(), IDS[:9])
+    for _ in range(2):
+        decoder = model.decoder()
+        decoder.feed(IDS[:3])
+        assert (
+            relative_error(np.array([decoder.step(token).copy() for token in IDS[3:9]]), expected[3:]) < 1e-3
+        )
+    (program,) = model._step.programs
+    assert [launch.label for launch in program.launches].count("check of attention") == 1

@@ -1,20 +1,21 @@
-"""The forward pass over a key-value cache. A one-token step is recorded once and then replayed natively."""
+"""The forward pass over a key-value cache. A one-token step is a program, which all sequences share."""
 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tegula.tile as ct
 from tegula import dispatch, ops
 from tegula.compiler.semantics import Array
-from tegula.errors import CaptureError
 from tegula.llm.config import Config
 from tegula.llm.weights import Layer, Projection, Weights
-from tegula.runtime import graph
+from tegula.runtime import sizes
+from tegula.runtime.tracing import Replayer
 
 CHUNK_TOKENS = 512
 _FIRST_CAPACITY = 1024
@@ -47,8 +48,12 @@ def _plus(y: ct.Tile, update: ct.Tile) -> ct.Tile:
     return y + update
 
 
-def _project(x: Array, projection: Projection) -> Array:
-    out = np.empty((len(x), sum(part.weight.shape[0] for part in projection)), np.float32, like=x)
+def _width(projection: Projection) -> int:
+    return sum(part.weight.shape[0] for part in projection)
+
+
+def _project(x: Array, projection: Projection, out: Array | None = None) -> Array:
+    out = np.empty((len(x), _width(projection)), np.float32, like=x) if out is None else out
     start = 0
     for weight, bias, update in projection:
         part = out[:, start : start + weight.shape[0]]
@@ -61,11 +66,84 @@ def _project(x: Array, projection: Projection) -> Array:
     return out
 
 
+class _Positions(NamedTuple):
+    """Where a pass's tokens start and end in the sequence, and what turns a position into rotations."""
+
+    start: Array
+    end: Array
+    frequencies: Array
+    gain: Array
+
+
+def _forward(
+    config: Config, weights: Weights, logits: Array, ids: Array, at: _Positions, *caches: Array
+) -> None:
+    """`logits` has a row for each token, or one for the last."""
+    layers = weights.layers
+    tile = (1, 1, config.head_size // 2)
+    cos, sin = (np.empty((len(ids), *tile[1:]), np.float32, like=ids) for _ in range(2))
+    _rotations(ct.partition(cos, tile), ct.partition(sin, tile), at.start, at.frequencies, at.gain)
+    x = ops.embedding(ids, weights.embedding)
+    normed = ops.rms_norm(x, layers[0].attention_norm, config.eps)
+    next_norms = [*(layer.attention_norm for layer in layers[1:]), weights.final_norm]
+    for number, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
+        attended = _attend(config, layer, caches[number], config.windows[number], normed, at, cos, sin)
+        if number == len(layers) - 1 and len(logits) < len(ids):
+            attended, x = attended[-1:], x[-1:]
+        normed, x = ops.add_rms_norm(_project(attended, layer.output), x, layer.mlp_norm, config.eps)
+        gate_up = _project(normed, layer.gate_up)
+        inner = ops.gated(
+            gate_up[:, : config.intermediate],
+            gate_up[:, config.intermediate :],
+            activation=config.activation,
+        )
+        normed, x = ops.add_rms_norm(_project(inner, layer.down), x, next_norm, config.eps)
+    _project(normed, weights.head, logits)
+
+
+def _attend(
+    config: Config,
+    layer: Layer,
+    cache: Array,
+    window: int | None,
+    x: Array,
+    at: _Positions,
+    cos: Array,
+    sin: Array,
+) -> Array:
+    count = len(x)
+    heads, rotated = config.heads, config.heads + config.key_heads
+    qkv = _project(x, layer.qkv).reshape(count, -1, config.head_size)
+    qk, v = qkv[:, :rotated], qkv[:, rotated:]
+    for part, gain in zip((qk[:, :heads], qk[:, heads:]), layer.head_norms or (), strict=False):
+        ops.rms_norm(part, gain, config.eps, out=part)
+    qk = ops.rope(qk, cos, sin, interleaved=config.interleaved)
+    ct.launch(None, (count,), _append, (cache, qk[:, heads:], v, at.start, config.head_size))
+    out = np.empty((count, heads, config.head_size), np.float32, like=x)
+    ops.attention(
+        qk[None, :, :heads].swapaxes(1, 2),
+        cache[:1],
+        cache[1:],
+        causal=True,
+        window=None if window is None else (window - 1, 0),
+        lengths=at.end,
+        out=out[None].swapaxes(1, 2),
+    )
+    return out.reshape(count, -1)
+
+
+def step_of(config: Config, weights: Weights) -> Replayer:
+    """Where a kernel cannot be recorded, as some plugins' cannot, each step runs the Python."""
+    cache = (2, config.key_heads, sizes.variable("capacity"), config.head_size)
+    shapes = dict.fromkeys(range(3, 3 + len(weights.layers)), cache)
+    return Replayer(functools.partial(_forward, config, weights), shapes, patience=1)
+
+
 class Decoder:
     """One sequence in progress."""
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        self._config, self._weights = config, weights
+    def __init__(self, config: Config, weights: Weights, step: Replayer) -> None:
+        self._config, self._weights, self._step = config, weights, step
         self.length = 0
         self._history: list[int] = []
         # Half the bytes to read, where the policy already admits larger errors than that adds.
@@ -73,16 +151,14 @@ class Decoder:
         shape = (2, config.key_heads, 0, config.head_size)
         dtype, model = np.float16 if is_loose else np.float32, weights.final_norm
         self._caches = [np.empty(shape, dtype, like=model) for _ in weights.layers]
-        # A replay reads all that changes from these arrays.
-        self._token, self._start, self._end = (np.zeros(1, np.int32, like=model) for _ in range(3))
-        self._frequencies = np.empty(config.head_size // 2, np.float32, like=model)
-        self._gain = np.empty(1, np.float32, like=model)
-        self._step: tuple[graph.CapturedGraph, Array] | None = None
+        self._token, start, end = (np.zeros(1, np.int32, like=model) for _ in range(3))
+        frequencies, gain = (np.empty(count, np.float32, like=model) for count in (config.head_size // 2, 1))
+        self._at, self._logits = _Positions(start, end, frequencies, gain), self._new_logits(1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Decoder:
-        """A sequence that goes on by itself. It shares the weights, and records its own step."""
+        """A sequence that goes on by itself. It shares the weights and the programs."""
         twin = copy.copy(self)
-        shared = {"_config": self._config, "_weights": self._weights, "_step": None}
+        shared = {"_config": self._config, "_weights": self._weights, "_step": self._step}
         own = {name: value for name, value in vars(self).items() if name not in shared}
         vars(twin).update(copy.deepcopy(own, memo) | shared)
         return twin
@@ -98,8 +174,10 @@ class Decoder:
         found = []
         for first in range(0, len(tokens), CHUNK_TOKENS):
             chunk = np.asarray(tokens[first : first + CHUNK_TOKENS], like=self._token)
-            self._start[0], self._end[0] = self.length, self.length + len(chunk)
-            found.append(np.asarray(self._forward(chunk, every_token)))
+            self._at.start[0], self._at.end[0] = self.length, self.length + len(chunk)
+            logits = self._new_logits(len(chunk) if every_token else 1)
+            _forward(self._config, self._weights, logits, chunk, self._at, *self._caches)
+            found.append(np.asarray(logits))
             self._history[self.length :] = tokens[first : first + CHUNK_TOKENS].tolist()
             self.length += len(chunk)
         return found
@@ -107,77 +185,23 @@ class Decoder:
     def step(self, token: int) -> Array:
         """`feed` for one token. The next step overwrites the logits."""
         self._prepare(self.length + 1)
-        self._token[0], self._start[0], self._end[0] = token, self.length, self.length + 1
-        if self._step is not None:
-            self._step[0].replay()
-            logits = self._step[1]
-        else:
-            try:
-                with graph.capture() as recording:
-                    logits = self._forward(self._token, False)[0]
-                self._step = recording, logits
-            except CaptureError:
-                # A plugin's kernel or a tuning run cannot be replayed.
-                logits = self._forward(self._token, False)[0]
+        self._token[0], self._at.start[0], self._at.end[0] = token, self.length, self.length + 1
+        self._step(self._logits, self._token, self._at, *self._caches)
         self._history[self.length :] = [int(token)]
         self.length += 1
-        return np.asarray(logits)
+        return np.asarray(self._logits)[0]
+
+    def _new_logits(self, rows: int) -> Array:
+        return np.empty((rows, _width(self._weights.head)), np.float32, like=self._token)
 
     def _prepare(self, length: int) -> None:
         if self.length == 0 or self._config.frequencies_vary:
-            self._frequencies[:], self._gain[0] = self._config.frequencies(length)
+            self._at.frequencies[:], self._at.gain[0] = self._config.frequencies(length)
         if length > (capacity := self._caches[0].shape[2]):
-            capacity, self._step = max(length, 2 * capacity, _FIRST_CAPACITY), None
+            capacity = max(length, 2 * capacity, _FIRST_CAPACITY)
             for number, old in enumerate(self._caches):
                 self._caches[number] = np.empty((*old.shape[:2], capacity, old.shape[3]), old.dtype, like=old)
                 self._caches[number][:, :, : self.length] = old[:, :, : self.length]
         if self._config.outdates_keys(self.length, length):
             history, self.length = self._history[: self.length], 0
             self._run(np.asarray(history, np.int32), every_token=False)
-
-    def _forward(self, ids: Array, every_token: bool) -> Array:
-        config, layers = self._config, self._weights.layers
-        tile = (1, 1, config.head_size // 2)
-        cos, sin = (np.empty((len(ids), *tile[1:]), np.float32, like=ids) for _ in range(2))
-        _rotations(
-            ct.partition(cos, tile), ct.partition(sin, tile), self._start, self._frequencies, self._gain
-        )
-        x = ops.embedding(ids, self._weights.embedding)
-        normed = ops.rms_norm(x, layers[0].attention_norm, config.eps)
-        next_norms = [*(layer.attention_norm for layer in layers[1:]), self._weights.final_norm]
-        for number, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
-            attended = self._attend(layer, self._caches[number], config.windows[number], normed, cos, sin)
-            if number == len(layers) - 1 and not every_token:
-                attended, x = attended[-1:], x[-1:]
-            normed, x = ops.add_rms_norm(_project(attended, layer.output), x, layer.mlp_norm, config.eps)
-            gate_up = _project(normed, layer.gate_up)
-            inner = ops.gated(
-                gate_up[:, : config.intermediate],
-                gate_up[:, config.intermediate :],
-                activation=config.activation,
-            )
-            normed, x = ops.add_rms_norm(_project(inner, layer.down), x, next_norm, config.eps)
-        return _project(normed, self._weights.head)
-
-    def _attend(
-        self, layer: Layer, cache: Array, window: int | None, x: Array, cos: Array, sin: Array
-    ) -> Array:
-        config, count = self._config, len(x)
-        heads, rotated = config.heads, config.heads + config.key_heads
-        qkv = _project(x, layer.qkv).reshape(count, -1, config.head_size)
-        qk, v = qkv[:, :rotated], qkv[:, rotated:]
-        for part, gain in zip((qk[:, :heads], qk[:, heads:]), layer.head_norms or (), strict=False):
-            ops.rms_norm(part, gain, config.eps, out=part)
-        qk = ops.rope(qk, cos, sin, interleaved=config.interleaved)
-        ct.launch(None, (count,), _append, (cache, qk[:, heads:], v, self._start, config.head_size))
-        out = np.empty((count, heads, config.head_size), np.float32, like=x)
-        ops.attention(
-            qk[None, :, :heads].swapaxes(1, 2),
-            cache[:1],
-            cache[1:],
-            causal=True,
-            window=None if window is None else (window - 1, 0),
-            lengths=self._end,
-            out=out[None].swapaxes(1, 2),
-        )
-        return out.reshape(count, -1)

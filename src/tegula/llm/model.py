@@ -19,13 +19,14 @@ from tegula.checkpoints import open_model
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, CheckpointError, TegulaError
 from tegula.llm.config import GGUF_ARCHITECTURES, read_config
-from tegula.llm.decoder import CHUNK_TOKENS, Decoder
+from tegula.llm.decoder import CHUNK_TOKENS, Decoder, step_of
 from tegula.llm.weights import Progress, Weights, find_weights, read_weights
 from tegula.ops.contracts import values_within
 from tegula.quant.locate import find
 from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
 from tegula.runtime.device_arrays import viewed
+from tegula.runtime.tracing import Replayer
 
 if TYPE_CHECKING:
     from tegula.llm.chat import Messages
@@ -89,9 +90,13 @@ class Model:
         except ModuleNotFoundError as error:
             raise TegulaError(f"generating text needs {error.name}; install Tegula's `llm` extra") from error
 
+    @functools.cached_property
+    def _step(self) -> Replayer:
+        return step_of(self.config, self.weights)
+
     def decoder(self) -> Decoder:
         """An empty sequence, to `feed` and `step` token by token."""
-        return Decoder(self.config, self.weights)
+        return Decoder(self.config, self.weights, self._step)
 
     def logits(self, token_ids: Sequence[int] | Any) -> Array:
         """float32 `[T, vocabulary]`: the scores for the token after each one, from an empty context."""
@@ -153,7 +158,7 @@ class Model:
         progress = progress or _ignore
         progress(0, len(lengths))
         for done, length in enumerate(lengths, 1):
-            decoder = Decoder(config, weights)
+            decoder = Decoder(config, weights, step_of(config, weights))
             decoder.feed([0] * length)
             if length == 1:
                 decoder.step(0)

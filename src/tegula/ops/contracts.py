@@ -17,6 +17,7 @@ from tegula.ops import views
 from tegula.runtime import recording
 from tegula.runtime.arrays import Spec
 from tegula.runtime.sizes import Extent, Size
+from tegula.runtime.symbolic import SymInt
 
 HALVES = ("bfloat16", "float16")
 UP_TO_FLOAT32 = ("float32", *HALVES)
@@ -132,6 +133,11 @@ def values_within(
     if (trace := recording.current()) and trace.is_trace:
         low = max(low, 0) if values.dtype.kind == "u" else low
         arguments = (views.with_rank(values), low, high, low if ignored is None else ignored, used)
+        # Each layer of a model checks the same lengths.
+        key = (id(values), *(x.size if type(x) is SymInt else x for x in (low, high)), ignored, used is None)
+        if used is None and key in trace.memo and not trace.has_written(values, since=trace.memo[key][0]):
+            return
+        trace.memo[key] = len(trace.steps), values
         with recording.labelled(f"check of {op}", lambda: OutOfRangeError(f"{op}: `{name}` is out of range")):
             ct.launch(None, (1,), _within, arguments)
         return

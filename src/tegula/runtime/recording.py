@@ -43,6 +43,12 @@ class Recording:
     """For higher layers, which need not make the same decision twice."""
     notes: dict[str, Any] = field(default_factory=dict)
 
+    def has_written(self, array: Any, since: int) -> bool:
+        """Whether a launch from that step on writes to a placeholder's buffer."""
+        launches: list[Any] = self.steps[since:]
+        targets = (x.binding.values[slot] for x in launches for slot in x.specialization.written_slots)
+        return hasattr(array, "buffer") and any(getattr(x, "buffer", None) is array.buffer for x in targets)
+
     def extend(self, other: Recording) -> None:
         self.steps += other.steps
         self.tensors += other.tensors
