@@ -16,6 +16,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from tegula.errors import ArgumentError, ArgumentTypeError, TegulaError
+from tegula.lazy import cached_property
 from tegula.runtime.arrays import Spec, element_strides, is_array
 from tegula.runtime.device_arrays import device_of, viewed
 from tegula.runtime.devices import HOST
@@ -226,7 +227,7 @@ class Call:
     device: str = HOST
     """Where the tensors lie."""
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> dict[str, Any]:
         return {role: value for role, value in leaves(self.arguments).items() if is_tensor(value)}
 

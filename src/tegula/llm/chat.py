@@ -8,7 +8,6 @@ character that nothing else uses. So even a token that the template joins from p
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tegula.errors import ArgumentError, CheckpointError
+from tegula.lazy import cached_property
 from tegula.llm import sandbox
 from tegula.llm.tokenization import Codec, TextOnly
 
@@ -73,7 +73,7 @@ class Template:
             )
         return self.source
 
-    @functools.cached_property
+    @cached_property
     def _control(self) -> dict[int, tuple[str, bool]]:
         """Each one's spelling, and whether it is special."""
         spelt = set(self.codec.encode(self._checked_source).ids)
@@ -86,7 +86,7 @@ class Template:
     def _structure(self, ids: Iterable[int]) -> list[int]:
         return [number for number in ids if number in self._control]
 
-    @functools.cached_property
+    @cached_property
     def _spellings(self) -> dict[int, dict[str, bool]]:
         """The same, by length."""
         found: dict[int, dict[str, bool]] = {}
@@ -131,7 +131,7 @@ class Template:
         messages = [mask(each, each.get("role") == "assistant") for each in variables["messages"]]
         return dict(mask(variables | {"messages": []}, False)) | {"messages": messages}
 
-    @functools.cached_property
+    @cached_property
     def _text_only(self) -> TextOnly:
         return TextOnly(self.codec.tokenizer, self._control)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -18,6 +17,7 @@ from tegula import quant
 from tegula.checkpoints import open_model
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, CheckpointError, TegulaError
+from tegula.lazy import cached_property
 from tegula.llm.config import GGUF_ARCHITECTURES, read_config
 from tegula.llm.decoder import CHUNK_TOKENS, Decoder, step_of
 from tegula.llm.weights import Progress, Weights, find_weights, read_weights
@@ -75,13 +75,13 @@ class Model:
         self._checkpoint, self.config = self._files.checkpoint, read_config(self._files)
         self._quantize, self._progress = quantize, progress or _ignore
 
-    @functools.cached_property
+    @cached_property
     def weights(self) -> Weights:
         sources = find_weights(self._files, self.config)
         on_host = read_weights(sources, self.config, self._quantize, self._progress)
         return on_host if self._queue is None else on_host.on(self._queue)
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> Text:
         try:
             from tegula.llm.text import read_text

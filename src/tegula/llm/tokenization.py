@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from tegula.errors import ArgumentError, CheckpointError, TegulaError
+from tegula.lazy import cached_property
 from tegula.llm import sandbox
 
 # Real vocabularies reach 262,144 tokens of up to 512 characters, and 2 million characters in all.
@@ -116,7 +116,7 @@ class Codec:
             context = self._letter
         return DecodeStream(context, skip_special_tokens=True)
 
-    @functools.cached_property
+    @cached_property
     def _letter(self) -> list[int]:
         return [token.id for token in self.tokenizer.model.tokenize("a")]
 

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tegula.errors import CheckpointError, TegulaError
+from tegula.lazy import cached_property
 
 SETTINGS_FILES = (
     "config.json",

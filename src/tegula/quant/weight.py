@@ -8,13 +8,13 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tegula.compiler.semantics import Array
 from tegula.errors import ArgumentError, ArgumentTypeError, CheckpointError
+from tegula.lazy import cached_property
 from tegula.quant import layout as layouts
 from tegula.quant import moments
 from tegula.quant.formats import BY_NAME, FORMATS

@@ -19,6 +19,7 @@ from tegula.backends.wgpu.code import ShaderTarget
 from tegula.backends.wgpu.program import Launch, WgpuProgram
 from tegula.compiler import ir
 from tegula.compiler.semantics import Array
+from tegula.lazy import cached_property
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 # Uploads and downloads pass through a buffer of their own size.
@@ -148,7 +149,7 @@ class WgpuDevice:
     def synchronize(self) -> None:
         self._words(self.report, 0, 1)
 
-    @functools.cached_property
+    @cached_property
     def log(self) -> Any:
         return self._buffer(min(reports.LOG_BYTES, self.target.binding_bytes))
 
