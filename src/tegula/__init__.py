@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tegula.errors import TegulaError, TegulaWarning
 
 if TYPE_CHECKING:
-    from tegula import cache, dispatch, llm, ops, quant, tile
+    from tegula import cache, dispatch, graph, llm, ops, quant, tile
     from tegula import torch as torch
     from tegula.dispatch.profiling import profile
     from tegula.runtime.arrays import Spec
@@ -30,6 +30,7 @@ __all__ = [
     "capture",
     "dispatch",
     "get_num_threads",
+    "graph",
     "llm",
     "ops",
     "profile",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tegula.errors import SettingError
 
 _LEVELS = ("timings", "ir", "passes", "asm", "llvm")
-_SWITCHES = ("nan-padding",)
+_SWITCHES = ("graph", "nan-padding")
 
 
 def enabled(topic: str) -> bool:

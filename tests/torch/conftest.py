@@ -31,3 +31,9 @@ def compiler():
     """It traces as the default one does, but generates no C++."""
     torch.compiler.reset()
     return lambda function, **options: torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)

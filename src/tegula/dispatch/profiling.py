@@ -20,6 +20,8 @@ from tegula.errors import SettingError
 from tegula.runtime import disk
 
 SCHEMA_VERSION = 1
+FUSED = "fused"
+"""In place of an op's name, for a kernel that a graph generated."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +45,9 @@ class Profile:
     records: list[Record] = field(default_factory=list)
 
     def distinct(self) -> list[Record]:
-        """One record of each different call."""
-        return list({(x.op, x.policy, *x.arguments.values()): x for x in self.records}.values())
+        """One record of each different op call."""
+        calls = (record for record in self.records if record.op != FUSED)
+        return list({(x.op, x.policy, *x.arguments.values()): x for x in calls}.values())
 
     def summary(self) -> str:
         times: dict[tuple[Any, ...], list[float]] = defaultdict(list)

@@ -117,15 +117,17 @@ def maximum(a: Extent, b: Extent) -> Extent:
 FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"//": operator.floordiv, "min": minimum, "max": maximum}
 
 
-def evaluate(size: Extent, values: Mapping[str, Any]) -> Any:
-    """The values may be integers, or sizes again."""
+def evaluate(
+    size: Extent, values: Mapping[str, Any], functions: Mapping[str, Callable[[Any, Any], Any]] = FUNCTIONS
+) -> Any:
+    """The values may be integers, sizes again, or whatever else `functions` work on."""
     if not isinstance(size, Size):
         return size
 
     def value_of(factor: Factor) -> Any:
         if isinstance(factor, str):
             return values[factor]
-        return FUNCTIONS[factor.function](evaluate(factor.left, values), evaluate(factor.right, values))
+        return functions[factor.function](*(evaluate(side, values, functions) for side in factor[1:]))
 
     return sum(count * math.prod(map(value_of, factors)) for factors, count in size.terms.items())
 

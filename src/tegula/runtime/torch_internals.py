@@ -11,29 +11,35 @@ from typing import Any
 PATHS = {
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "any_requires_grad": "torch._C:_any_requires_grad",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "are_algorithms_deterministic": "torch._C:_get_deterministic_algorithms",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "copy_to": "torch:ops.aten._to_copy.default",
+    "core_decompositions": "torch._decomp:_core_aten_decompositions_post_autograd",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "empty_on_host": "torch:_C._dynamo.guards._empty_strided_cpu",
     "functorch_interpreter": "torch._C._functorch:peek_interpreter_stack",
     "fused_attention": "torch:ops.aten._native_multi_head_attention.default",
     "fused_encoder_layer": "torch:ops.aten._transformer_encoder_layer_fwd.default",
-    "empty_on_host": "torch:_C._dynamo.guards._empty_strided_cpu",
+    "get_decompositions": "torch._decomp:get_decompositions",
     "increment_versions": "torch._C:_increment_version",
     "is_alias_of": "torch._C:_is_alias_of",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "is_from_module_state": "torch._dynamo.source:is_from_unspecialized_param_buffer_source",
     "is_function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
     "leaves": "torch.utils._pytree:tree_leaves",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "map_leaves": "torch.utils._pytree:tree_map",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "numpy": "torch._numpy",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
 }
 CONVOLUTION_METHOD, TRANSPOSED_CONVOLUTION_METHOD = "_conv_forward", "_output_padding"
 """What the forward of each kind of convolution calls, and a subclass may override."""
@@ -137,3 +143,31 @@ def can_decompose(overload: Any) -> bool:
 def base_of(tensor: Any) -> Any:
     """The tensor that autograd takes this one to be a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def boxed(function: Any) -> Any:
+    """Tells AOTAutograd that the function takes its arguments as one list."""
+    function._boxed_call = True
+    return function
+
+
+def is_module_state(placeholder: Any) -> bool:
+    """Whether an input of a graph that dynamo made is a module's parameter or buffer."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and bool(__getattr__("is_from_module_state")(source))
+
+
+def symbol_hints(size: Any) -> dict[str, int]:
+    """The values that the symbols of a `SymInt` had when it was traced."""
+    values = size.node.shape_env.backed_var_to_val
+    return {symbol.name: int(values[symbol]) for symbol in size.node.expr.free_symbols if symbol in values}
+
+
+def export_guards(program: Any) -> list[Any]:
+    """The claims about sizes on which an exported program rests. One that was loaded has only their text."""
+    examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    scope = next((x.fake_mode.shape_env for x in examples if hasattr(x, "fake_mode")), None)
+    if not program._guards_code:
+        return []
+    claims = [scope.replace(guard.expr) for guard in scope.guards] if scope else []
+    return claims or list(program._guards_code)

@@ -15,6 +15,8 @@ from tegula.torch.parallel import split
 from tegula.torch.quantizing import dequantize
 
 if TYPE_CHECKING:
+    from tegula.torch.compiler.backend import explain
+    from tegula.torch.compiler.export import lower
     from tegula.torch.pretrained import from_pretrained
     from tegula.torch.quantizer import TegulaConfig
 
@@ -25,14 +27,17 @@ __all__ = [
     "TegulaConfig",
     "accelerate",
     "dequantize",
+    "explain",
     "from_pretrained",
+    "lower",
     "report",
     "restore",
     "split",
 ]
 
-# These need transformers, which the rest does not.
+# The first two need transformers, and the others torch's compiler, which is slow to import.
 _HOMES = {"TegulaConfig": "quantizer", "from_pretrained": "pretrained"}
+_HOMES |= {"explain": "compiler.backend", "lower": "compiler.export"}
 
 interfaces.watch()
 

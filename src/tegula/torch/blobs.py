@@ -37,8 +37,9 @@ def _contents(spec: PackedSpec, arrays: Mapping[str, Array]) -> tuple[dict[str, 
 
 def _views(memory: Array, contents: Mapping[str, Any]) -> dict[str, Array]:
     return {
-        name: np.ndarray(shape, dtype_named(dtype), memory, start)
+        name: memory[start:][: math.prod(shape) * kind.itemsize].view(kind).reshape(shape)
         for name, (start, dtype, shape) in contents["arrays"].items()
+        for kind in [dtype_named(dtype)]
     }
 
 
@@ -63,14 +64,18 @@ def as_blob(weight: PackedWeight) -> tuple[Tensor, str]:
         return torch.from_numpy(memory), json.dumps(contents | {"fields": len(weight.fields)})
 
 
+def opened(memory: Array, description: str) -> PackedWeight:
+    contents = json.loads(description)
+    arrays = _views(memory, contents)
+    fields = [arrays.pop(str(place), None) for place in range(contents["fields"])]
+    return PackedWeight(spec_of(description), fields, arrays)
+
+
 def weight_in(blob: Tensor, description: str) -> PackedWeight:
     """Shares the blob's memory. It is the same object each time, since the dispatcher's plans hang on it."""
     address, weight = vars(blob).get("_weight", (None, None))
     if address != blob.data_ptr():
-        contents = json.loads(description)
-        arrays = _views(blob.numpy(), contents)
-        fields = [arrays.pop(str(place), None) for place in range(contents["fields"])]
-        weight = PackedWeight(spec_of(description), fields, arrays)
+        weight = opened(blob.numpy(), description)
         blob._weight = blob.data_ptr(), weight
     return weight  # type: ignore[no-any-return]
 

@@ -1,0 +1,195 @@
+"""A scheduled graph on one device. Its tasks are recorded as a program, so that a run is one native call."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import tegula.tile as ct
+from tegula.compiler.errors import KernelAssertionError
+from tegula.dispatch import policies, profiling
+from tegula.dispatch.op import op_named
+from tegula.graph import kernels, layouts, scheduling
+from tegula.graph.ir import Graph, GraphError
+from tegula.graph.layouts import IOTA, Buffer, View
+from tegula.graph.loop_nests import Launch
+from tegula.graph.progress import tracked
+from tegula.graph.rewriting import variables_in
+from tegula.graph.scheduling import OpCall, PackedView, Sort, Task
+from tegula.ops import views
+from tegula.ops.contracts import OutOfRangeError
+from tegula.runtime import devices, placeholders, sizes, symbolic
+from tegula.runtime.arrays import Spec
+from tegula.runtime.device_arrays import to_device, viewed
+from tegula.runtime.tracing import Replayer
+
+_KERNELS = {"map": kernels.map_, "reduce": kernels.reduce, "scan": kernels.scan, "scatter": kernels.scatter}
+_SORT_TILE = 256
+
+
+def views_in(item: Any) -> Iterator[View]:
+    """Of a task."""
+    if isinstance(item, View):
+        yield item
+    elif isinstance(item, tuple | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from views_in(part)
+
+
+class Executable:
+    """Takes the value of each variable, the inputs, and arrays for the outputs that update no input."""
+
+    def __init__(
+        self, graph: Graph, device: str = devices.HOST, variables: Sequence[str] | None = None
+    ) -> None:
+        self.graph, self.device = graph, device
+        self.variables = (
+            sorted(variables_in(*graph.nodes(), graph.strides)) if variables is None else variables
+        )
+        self.arguments = scheduling.argument_views(self.graph)
+        self.tasks = scheduling.schedule(self.graph, self.arguments, devices.executor(device) != devices.HOST)
+        last_uses = {view.buffer: number for number, task in enumerate(self.tasks) for view in views_in(task)}
+        self._freed = collections.defaultdict[int, list[Buffer]](list)
+        for buffer, number in last_uses.items():
+            self._freed[number].append(buffer)
+        self.constants = {b: to_device(b.constant, device) for b in last_uses if b.constant is not None}
+        declared = [*map(sizes.variable, self.variables), *(view.shape for view in self.arguments)]
+        self.replayer = Replayer(self._run, dict(enumerate(declared)))  # type: ignore[arg-type]
+
+    def __call__(self, *values: Any) -> None:
+        try:
+            (self._run if profiling.active else self.replayer)(*values)
+        except KernelAssertionError as error:
+            if kernels.BAD_INDEX not in str(error):
+                raise
+            raise OutOfRangeError(kernels.BAD_INDEX) from None
+
+    def specs(self, variables: Mapping[str, int]) -> tuple[Any, ...]:
+        """The arguments of a call at these sizes, as descriptions."""
+        return *(variables[name] for name in self.variables), *(
+            self.spec(x, variables) for x in self.arguments
+        )
+
+    def spec(self, view: View, variables: Mapping[str, int]) -> Spec:
+        shape, strides = (
+            [sizes.evaluate(size, variables) for size in part] for part in (view.shape, view.strides)
+        )
+        return Spec(shape, view.buffer.dtype, with_unit_strides(shape, strides), self.device)
+
+    def _run(self, *values: Any) -> None:
+        count = len(self.variables)
+        arrays = [viewed(x, "an argument") for x in values[count:]]
+        run = Run(dict(zip(self.variables, values, strict=False)), dict(self.constants), arrays[-1])
+        for number, (view, array) in enumerate(zip(self.arguments, arrays, strict=True)):
+            is_read_only = number < len(self.graph.inputs) and number not in self.graph.updated
+            run.memory[view.buffer] = run.conformed(array, view, is_read_only)
+        for number, task in enumerate(tracked(self.tasks, "Compiling")):
+            run.perform(task)
+            for buffer in self._freed.get(number, ()):
+                run.memory.pop(buffer, None)
+
+
+def with_unit_strides(shape: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
+    """An axis of size 1 gets the stride that it would have in a dense array, as kernels expect."""
+    found, outer = list(strides), 1
+    for axis in reversed(range(len(shape))):
+        if type(shape[axis]) is int and shape[axis] == 1:
+            found[axis] = outer
+        outer = found[axis] * shape[axis]
+    return found
+
+
+class Run:
+    """The memory of one run, real or being recorded."""
+
+    def __init__(self, variables: dict[str, Any], memory: dict[Buffer, Any], like: Any) -> None:
+        self.memory, self._variables, self._like = memory, variables, like
+
+    def _sizes(self, items: Sequence[sizes.Extent]) -> tuple[Any, ...]:
+        return tuple([symbolic.evaluate(size, self._variables) for size in items])
+
+    def conformed(self, array: Any, view: View, may_copy: bool) -> Any:
+        """The argument, or a copy that has the strides which the schedule counts on."""
+        shape, strides = self._sizes(view.shape), self._sizes(view.strides)
+        if array.shape != shape or array.dtype != view.buffer.dtype:
+            raise GraphError(
+                f"expected {view.buffer.dtype}{list(shape)}, got {array.dtype}{list(array.shape)}"
+            )
+        axes = zip(shape, strides, array.strides, strict=True)
+        if all(step * array.itemsize == own or size == 1 for size, step, own in axes) or not array.size:
+            return array
+        if not may_copy:
+            raise GraphError(f"an array that is written must have the strides {strides}")
+        copy = placeholders.strided(
+            np.empty(self._sizes([view.span]), array.dtype, like=array), shape, strides
+        )
+        views.copy(copy, array)
+        return copy
+
+    def array(self, view: View) -> Any:
+        buffer = view.buffer
+        if buffer is IOTA:
+            return self._sizes((view.offset, *view.strides))
+        if buffer not in self.memory:
+            assert buffer.count is not None
+            self.memory[buffer] = np.empty(self._sizes([buffer.count]), buffer.dtype, like=self._like)
+        if hasattr(self.memory[buffer], "spec"):
+            return self.memory[buffer]
+        shape = self._sizes([*(size for size, _ in view.picked), *view.shape])
+        strides = with_unit_strides(shape, self._sizes([*(step for _, step in view.picked), *view.strides]))
+        return placeholders.strided(self.memory[buffer], shape, strides, *self._sizes([view.offset]))
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, PackedView):
+            return item.opener(self.array(item.memory))
+        if isinstance(item, View):
+            return self.array(item)
+        return tuple(map(self._argument, item)) if type(item) is tuple else item
+
+    def perform(self, task: Task) -> None:
+        if isinstance(task, OpCall):
+            outputs = self._argument(task.outputs)
+            arguments = {name: self._argument(item) for name, item in task.arguments.items()}
+            op_named(task.op)(**arguments, out=outputs if len(outputs) > 1 else outputs[0])
+            return
+        start = time.perf_counter()
+        step: Callable[[Any], None] = self._launch if isinstance(task, Launch) else self._sort
+        step(task)
+        if profiling.active:
+            self._record(task, start)
+
+    def _launch(self, task: Launch) -> None:
+        nest, extents = task.nest, self._sizes(task.extents)
+        blocks = math.prod(ct.cdiv(extents[axis], nest.tile[axis]) for axis in nest.parallel)
+        # A kernel's array has at least one axis.
+        out, *operands = (
+            self.array(x if x.shape or x.picked or x.buffer is IOTA else x.broadcast((1,)))
+            for x in (task.target, *task.operands)
+        )
+        ct.launch(None, (blocks,), _KERNELS[task.kernel], (out, tuple(operands), extents, nest))
+
+    def _sort(self, task: Sort) -> None:
+        keys, final = self.array(task.keys), self.array(task.order)
+        width = min(_SORT_TILE, views.power_of_two(layouts.typical(task.keys.shape[1]), 16))
+        tile, order, run = (_SORT_TILE // width, width), np.empty(final.shape, final.dtype, like=final), 1
+        blocks = math.prod(map(ct.cdiv, keys.shape, tile))
+        while order is not final:
+            merged = np.empty(keys.shape, keys.dtype, like=final)
+            places = final if 2 * run >= keys.shape[1] else np.empty(final.shape, final.dtype, like=final)
+            ct.launch(None, (blocks,), kernels.merge, (merged, places, keys, order, run, tile))
+            keys, order, run = merged, places, 2 * run
+
+    def _record(self, task: Launch | Sort, start: float) -> None:
+        devices.synchronize()
+        seconds, target = time.perf_counter() - start, task.target if isinstance(task, Launch) else task.keys
+        arguments = {"out": Spec(self._sizes(target.shape), target.buffer.dtype)}
+        policy, thread = policies.current_policy(), threading.get_ident()
+        record = profiling.Record(profiling.FUSED, str(task), arguments, policy, start, seconds, thread)
+        for records in profiling.active:
+            records.append(record)

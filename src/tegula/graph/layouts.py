@@ -1,0 +1,194 @@
+"""Where values lie: strided views of buffers, and the order of axes that each value's users would like."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tegula.graph.ir import DType, Graph, Node, Shape
+from tegula.graph.primitives import INDEX, replaced
+from tegula.runtime import sizes
+from tegula.runtime.sizes import Extent
+
+Order = tuple[int, ...]
+"""Axes from the outermost in memory to the innermost."""
+
+CHANNELS_LAST = (0, 2, 3, 1)
+_CONVOLUTIONS = ("conv2d", "conv_transpose2d")
+# These ops take the outer axes in any order at full speed.
+_TAKE_ANY_ROWS = ("attention", "rope")
+_TYPICAL = collections.defaultdict[str, int](lambda: 1009)
+
+
+def typical(size: Extent) -> int:
+    """A choice that must serve every value of a variable takes it to be large."""
+    return int(sizes.evaluate(size, _TYPICAL))
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: DType
+    count: Extent | None = None
+    """The elements of a temporary."""
+    argument: int | None = None
+    """The place among the inputs and then the outputs."""
+    constant: Any = None
+
+
+IOTA = Buffer(INDEX)
+"""Holds each element's own address, and so needs no memory."""
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: Extent
+    shape: Shape
+    strides: Shape
+    picked: tuple[tuple[Extent, Extent], ...] = ()
+    """The size and stride of further axes, from which a gather or a scatter picks by index."""
+
+    @property
+    def order(self) -> Order:
+        steps = [abs(typical(stride)) or math.inf for stride in self.strides]
+        return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
+
+    @property
+    def stored(self) -> int:
+        """About how many different elements it has."""
+        return math.prod(
+            typical(size) for size, step in zip(self.shape, self.strides, strict=True) if step != 0
+        )
+
+    @property
+    def span(self) -> Extent:
+        """The elements from its first to its last, if no stride is negative."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def is_dense_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == 1
+
+    def is_dense_in(self, order: Order) -> bool:
+        return self == strided(self.buffer, self.shape, dense_strides(self.shape, order), self.offset)
+
+    def with_axes(self, shape: Shape, strides: Sequence[Extent], moved: Extent = 0) -> View:
+        return strided(self.buffer, shape, strides, self.offset + moved)._replace(picked=self.picked)
+
+    def permute(self, axes: Sequence[int]) -> View:
+        return self.with_axes(tuple(self.shape[axis] for axis in axes), [self.strides[axis] for axis in axes])
+
+    def broadcast(self, shape: Shape) -> View:
+        return self.with_axes(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+
+    def slice(self, axis: int, start: Extent, count: Extent, step: int = 1) -> View:
+        stride = self.strides[axis]
+        strides = replaced(self.strides, axis, stride * step)
+        return self.with_axes(replaced(self.shape, axis, count), strides, start * stride)
+
+    def window(self, axis: int, size: Extent, step: Extent, dilation: int) -> View:
+        count, stride = (self.shape[axis] - (size - 1) * dilation - 1) // step + 1, self.strides[axis]
+        strides = (*replaced(self.strides, axis, stride * step), stride * dilation)
+        return self.with_axes((*replaced(self.shape, axis, count), size), strides)
+
+    def reshape(self, shape: Shape) -> View | None:
+        """None if the strides do not allow it."""
+        if 0 in self.shape:
+            return self.with_axes(shape, dense_strides(shape))
+        # Axes that step through memory as one make a run, which new axes may split in any way.
+        runs: list[tuple[Extent, Extent]] = []
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = runs[-1][0] * size, runs[-1][1]
+            elif size != 1:
+                runs.append((size, stride))
+        strides: list[Extent] = []
+        covered: Extent = 1
+        for size in shape[::-1]:
+            if len(runs) > 1 and covered == runs[0][0]:
+                runs, covered = runs[1:], 1
+            strides.insert(0, covered * runs[0][1] if runs else 0)
+            covered *= size
+        return self.with_axes(shape, strides) if len(runs) < 2 else None
+
+    def picking(self, count: int) -> View:
+        """With the first axes set aside for indices."""
+        picked = tuple(zip(self.shape[:count], self.strides, strict=False))
+        return View(self.buffer, self.offset, self.shape[count:], self.strides[count:], picked)
+
+
+def strided(
+    buffer: Buffer, shape: Shape, strides: Sequence[Extent] | None = None, offset: Extent = 0
+) -> View:
+    """An axis of size 1 gets the stride 0, so that it broadcasts and views of the same elements are equal."""
+    steps = dense_strides(shape) if strides is None else strides
+    return View(
+        buffer, offset, shape, tuple(0 if n == 1 else step for n, step in zip(shape, steps, strict=True))
+    )
+
+
+def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
+    strides: dict[int, Extent] = {}
+    step: Extent = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides[axis] for axis in range(len(shape)))
+
+
+def temporary(shape: Shape, dtype: DType, order: Order | None = None) -> View:
+    return strided(Buffer(dtype, math.prod(shape)), shape, dense_strides(shape, order))  # type: ignore[type-var]
+
+
+def inverse(axes: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def undone(node: Node, view: View) -> View | None:
+    """Where the input of a reshape or a permutation lies, if the node itself lies at `view`."""
+    if node.kind == "permute":
+        return view.permute(inverse(node.attrs["axes"]))
+    return view.reshape(node.inputs[0].shape) if node.kind == "reshape" else None
+
+
+def order_for(call: Node, role: str | None, ndim: int, wished: Order | None = None) -> Order | None:
+    """The order in which an op is fastest on an argument, or on its output. None if any will do."""
+    if call.name in _CONVOLUTIONS:
+        return CHANNELS_LAST[-ndim:] if ndim == 4 and role in ("x", None) else None
+    if call.name in _TAKE_ANY_ROWS and wished and wished[-1] == ndim - 1:
+        return wished
+    is_free = call.name == "matmul" or role in ("weight", "operands", "mask", "cos", "sin")
+    return None if is_free and role else tuple(range(ndim))
+
+
+def suits(call: Node, view: View, order: Order) -> bool:
+    """Whether an op needs no copy of this view in `order`."""
+    if call.name in _CONVOLUTIONS:
+        return view.is_dense_along(order[-1]) or view.is_dense_along(order[-2]) & (view.shape[order[-1]] == 1)
+    if call.name in _TAKE_ANY_ROWS or call.name == "attention_backward" or not order:
+        return not order or view.is_dense_along(order[-1])
+    rows = view.reshape((math.prod(view.shape[:-1]), view.shape[-1]))  # type: ignore[type-var]
+    return rows is not None and view.is_dense_along(-1)
+
+
+def wishes(graph: Graph, outputs: Sequence[View]) -> dict[Node, Order]:
+    """For each node, the order that spares its last user a copy. It spreads backward from ops and outputs."""
+    found = {node: view.order for node, view in zip(graph.outputs, outputs, strict=True)}
+    for node in reversed(graph.nodes()):
+        for place, operand in enumerate(node.inputs):
+            if operand not in found and (order := _wish(node, place, found.get(node))) is not None:
+                found[operand] = order
+    return found
+
+
+def _wish(user: Node, place: int, own: Order | None) -> Order | None:
+    operand = user.inputs[place]
+    if user.kind == "call":
+        role = user.attrs["roles"][place]
+        return None if user.name in _TAKE_ANY_ROWS else order_for(user, role, operand.ndim)
+    if own is not None and (view := undone(user, temporary(user.shape, user.dtype, own))):
+        return view.order
+    if user.kind == "reshape":
+        scrambled = temporary(operand.shape, operand.dtype, tuple(reversed(range(operand.ndim))))
+        return None if scrambled.reshape(user.shape) else tuple(range(operand.ndim))
+    return own if user.kind in ("map", "concat", "pad", "slice") and operand.ndim == user.ndim else None

@@ -1,0 +1,270 @@
+"""NumPy's ufuncs and functions on nodes, with NumPy's own dtypes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tegula.graph import functions as f
+from tegula.graph import primitives as p
+from tegula.graph.elementwise import kind_of
+from tegula.graph.ir import DType, GraphError, Node
+from tegula.graph.primitives import BOOL, INDEX, apply, cast
+from tegula.runtime.sizes import Size
+
+
+def _mapping(name: str, on_booleans: str | None = None) -> Callable[..., Node]:
+    return lambda *xs: apply(on_booleans if on_booleans and xs[0].dtype == BOOL else name, *xs)
+
+
+def _logical(name: str) -> Callable[..., Node]:
+    return lambda *xs: apply(name, *(cast(x, BOOL) for x in xs))
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    number = p.number_in(exponent)
+    return apply("pow", base, exponent) if number is None else f.power(base, number)
+
+
+def _rounding(name: str) -> Callable[[Node], Node]:
+    return lambda x: apply(name, x) if kind_of(x.dtype) == "f" else x
+
+
+def _add_logarithms(a: Node, b: Node) -> Node:
+    gap = apply("where", apply("eq", a, b), 0, apply("neg", apply("abs", apply("sub", a, b))))
+    return apply("add", apply("max", a, b), apply("log1p", apply("exp", gap)))
+
+
+_RENAMED = {"subtract": "sub", "divide": "div", "negative": "neg", "absolute": "abs", "remainder": "mod"}
+_RENAMED |= {"maximum": "max", "minimum": "min", "arctan2": "atan2", "invert": "not", "left_shift": "shl"}
+_RENAMED |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "right_shift": "shr"}
+_ALIKE = "exp exp2 expm1 log log2 log1p sqrt sin cos tan sinh cosh tanh"
+_UFUNCS: dict[str, Callable[..., Node]] = {
+    **{name: _mapping(ours) for name, ours in _RENAMED.items()},
+    **{name: _mapping(name) for name in _ALIKE.split()},
+    **{name: _rounding(name) for name in ("floor", "ceil", "rint")},
+    **{f"bitwise_{name}": _mapping(name) for name in ("and", "or", "xor")},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
+    "add": _mapping("add", "or"),
+    "multiply": _mapping("mul", "and"),
+    "greater": lambda a, b: apply("lt", b, a),
+    "greater_equal": lambda a, b: apply("le", b, a),
+    "positive": lambda x: x,
+    "square": lambda x: apply("mul", x, x),
+    "reciprocal": lambda x: apply("div", 1, x),
+    "log10": lambda x: apply("mul", apply("log", x), 1 / math.log(10)),
+    "arctan": lambda x: apply("atan2", x, 1),
+    "sign": lambda x: apply("where", f.is_nan(x), x, f.sign(x)),
+    "isnan": f.is_nan,
+    "isinf": lambda x: apply("eq", apply("abs", cast(x, "float64")), math.inf),
+    "isfinite": lambda x: apply("lt", apply("abs", cast(x, "float64")), math.inf),
+    "power": _power,
+    "logaddexp": _add_logarithms,
+    "floor_divide": f.floor_divide,
+    "fmod": f.fmod,
+    "trunc": f.trunc,
+}
+
+
+def _as(x: Any, dtype: DType) -> Node:
+    return cast(x, dtype) if isinstance(x, Node) else p.scalar(x, dtype)
+
+
+def ufunc(function: np.ufunc, operands: Sequence[Any]) -> Node:
+    """Operands are nodes, sizes or Python's numbers."""
+    kinds = [
+        x.dtype if isinstance(x, Node) else BOOL if type(x) is bool else int if type(x) is Size else type(x)
+        for x in operands
+    ]
+    if function is not np.matmul and function.__name__ not in _UFUNCS:
+        raise GraphError(f"np.{function.__name__} cannot be traced")
+    *given, result = function.resolve_dtypes((*kinds, None))
+    if function is np.matmul:
+        return f.matmul(*(cast(x, result) for x in operands))
+    nodes = [f.widened(_as(x, dtype)) for x, dtype in zip(operands, given, strict=True)]
+    return cast(_UFUNCS[function.__name__](*nodes), result)
+
+
+def _common(*items: Any) -> list[Node]:
+    dtype = np.result_type(
+        *(x.dtype if isinstance(x, Node) else 1 if isinstance(x, Size) else x for x in items)
+    )
+    return [_as(x, dtype) for x in items]
+
+
+def _axes(a: Node, axis: Any) -> Sequence[int]:
+    return range(a.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+
+
+def _reduction(numpy_function: Any, reduce: Callable[..., Node]) -> Callable[..., Node]:
+    def traced(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **named: Any) -> Node:
+        if unknown := named.keys() - {"ddof"}:
+            raise GraphError(f"np.{numpy_function.__name__} cannot be traced with `{min(unknown)}`")
+        result = numpy_function(np.ones(1, dtype or a.dtype)).dtype
+        total = cast(reduce(f.widened(cast(a, result)), _axes(a, axis), **named), result)
+        return total if keepdims or not a.ndim else f.squeeze(total, _axes(a, axis))
+
+    return traced
+
+
+def _variance(x: Node, axes: Sequence[int], ddof: float = 0) -> Node:
+    return f.variance(x, axes, ddof)
+
+
+def _flat(a: Node, axis: int | None) -> tuple[Node, int]:
+    return (p.reshape(a, [f.count(a.shape)]), 0) if axis is None else (a, axis)
+
+
+def _arg_extreme(function: str, a: Node, axis: int | None = None, *, keepdims: bool = False) -> Node:
+    x, along = _flat(a, axis)
+    found = f.arg_extreme(x, function, along)
+    return f.with_rank(found, a.ndim) if keepdims else f.squeeze(found, [along])
+
+
+def _scan(function: str, a: Node, axis: int | None = None, dtype: Any = None) -> Node:
+    (x, axis), result = _flat(a, axis), dtype or np.cumsum(np.ones(1, a.dtype)).dtype
+    return cast(p.scan(f.widened(cast(x, result)), function, axis), result)
+
+
+def _reshape(a: Node, shape: Any) -> Node:
+    shape = shape if isinstance(shape, tuple) else (shape,)
+    known = f.count(size for size in shape if size != -1)
+    shape = tuple(f.count(a.shape) // known if size == -1 else size for size in shape)
+    if f.count(shape) != f.count(a.shape):
+        raise GraphError(f"an array of the shape {a.shape} does not always fill the shape {shape}")
+    return p.reshape(a, shape)
+
+
+def _split(ary: Node, indices_or_sections: Any, axis: int = 0) -> list[Node]:
+    size, cuts = ary.shape[axis], indices_or_sections
+    if isinstance(cuts, int):
+        if size % cuts != 0:
+            raise GraphError(f"an axis of {size} does not split into {cuts} equal parts")
+        cuts = [size // cuts * part for part in range(1, cuts)]
+    return [p.slice_(ary, axis, start, stop - start) for start, stop in itertools.pairwise([0, *cuts, size])]
+
+
+def _pad(array: Node, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Node:
+    if mode != "constant":
+        raise GraphError(f"np.pad is traced only with a constant, not with {mode!r}")
+    before, after = np.broadcast_to(pad_width, (array.ndim, 2)).T.tolist()
+    return f.pad(array, before, after, constant_values)
+
+
+def _clip(a: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+    for function, bound in (
+        (np.maximum, min if a_min is None else a_min),
+        (np.minimum, max if a_max is None else a_max),
+    ):
+        a = a if bound is None else ufunc(function, [a, bound])
+    return a
+
+
+def _repeat(a: Node, repeats: int, axis: int | None = None) -> Node:
+    a, axis = _flat(a, axis)
+    spaced = f.unsqueeze(a, axis % a.ndim + 1)
+    spread = p.broadcast(spaced, p.replaced(spaced.shape, axis % a.ndim + 1, repeats))
+    return p.reshape(spread, p.replaced(a.shape, axis % a.ndim, a.shape[axis] * repeats))
+
+
+def _take(a: Node, indices: Any, axis: int | None = None) -> Node:
+    a, axis = _flat(a, axis)
+    indices = indices if isinstance(indices, Node) else p.constant(np.asarray(indices))
+    return f.take(a, f.wrapped(indices, a.shape[axis]), axis)
+
+
+def _take_along(arr: Node, indices: Node, axis: int = -1) -> Node:
+    axis %= arr.ndim
+    shape = p.common_shape(p.replaced(arr.shape, axis, 1), indices.shape)
+    source = p.broadcast(arr, p.replaced(shape, axis, arr.shape[axis]))
+    return f.take_along(source, p.broadcast(f.wrapped(indices, arr.shape[axis]), shape), axis)
+
+
+def _triangle(is_upper: bool, m: Node, k: int = 0) -> Node:
+    gap = apply("sub", f.positions(m, -1), f.positions(m, -2))
+    return apply("where", apply("le", k, gap) if is_upper else apply("le", gap, k), m, 0)
+
+
+def _norm(x: Node, ord: None = None, axis: Any = None, keepdims: bool = False) -> Node:
+    if ord is not None and (ord != 2 or not isinstance(axis, int)):
+        raise GraphError(f"np.linalg.norm is traced only as the Euclidean norm, not with ord={ord!r}")
+    return ufunc(np.sqrt, [_FUNCTIONS[np.sum](ufunc(np.square, [x]), axis, keepdims=keepdims)])
+
+
+def _dot(a: Node, b: Node) -> Node:
+    if b.ndim > 2:
+        raise GraphError("np.dot is traced only with a vector or a matrix on its right; use @")
+    return ufunc(np.matmul, [a, b])
+
+
+_VIEWS: dict[Any, Callable[..., Any]] = {
+    np.reshape: _reshape,
+    np.ravel: lambda a: _reshape(a, -1),
+    np.transpose: lambda a, axes=None: p.permute(a, range(a.ndim)[::-1] if axes is None else axes),
+    np.swapaxes: lambda a, axis1, axis2: f.swap_axes(a, axis1, axis2),
+    np.moveaxis: lambda a, source, destination: f.move_axis(a, source, destination),
+    np.expand_dims: lambda a, axis: f.unsqueeze(a, axis),
+    np.squeeze: lambda a, axis=None: f.squeeze(
+        a, [i for i in _axes(a, axis) if axis is not None or a.shape[i] == 1]
+    ),
+    np.broadcast_to: lambda array, shape: p.broadcast(array, shape),
+    np.flip: lambda m, axis=None: functools.reduce(f.flip, _axes(m, axis), m),
+    np.split: _split,
+}
+GIVE_VIEWS = frozenset(_VIEWS)
+_FUNCTIONS: dict[Any, Callable[..., Any]] = _VIEWS | {
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.copy: lambda a: a,
+    np.astype: lambda x, dtype: cast(x, dtype),
+    np.zeros_like: lambda a, dtype=None: f.full(a.shape, 0, dtype or a.dtype),
+    np.ones_like: lambda a, dtype=None: f.full(a.shape, 1, dtype or a.dtype),
+    np.full_like: lambda a, fill_value, dtype=None: f.full(a.shape, fill_value, dtype or a.dtype),
+    np.arange: lambda stop, dtype=INDEX: cast(p.iota(stop), dtype),
+    np.sum: _reduction(np.sum, lambda x, axes: p.reduce(x, "add", axes)),
+    np.prod: _reduction(np.prod, lambda x, axes: p.reduce(x, "mul", axes)),
+    **{
+        each: _reduction(each, lambda x, axes: p.reduce(x, "max", axes)) for each in (np.max, np.amax, np.any)
+    },
+    **{
+        each: _reduction(each, lambda x, axes: p.reduce(x, "min", axes)) for each in (np.min, np.amin, np.all)
+    },
+    np.mean: _reduction(np.mean, f.mean),
+    np.var: _reduction(np.var, _variance),
+    np.std: _reduction(np.std, lambda x, axes, ddof=0: apply("sqrt", _variance(x, axes, ddof))),
+    np.linalg.norm: _norm,
+    np.argmax: functools.partial(_arg_extreme, "max"),
+    np.argmin: functools.partial(_arg_extreme, "min"),
+    np.cumsum: functools.partial(_scan, "add"),
+    np.cumprod: functools.partial(_scan, "mul"),
+    np.argsort: lambda a, axis=-1, kind=None, stable=None: f.argsort(*_flat(a, axis)),
+    np.sort: lambda a, axis=-1, kind=None, stable=None: f.take_along(a, f.argsort(a, axis), axis),
+    np.where: lambda condition, x, y: p.map_(_as(condition, BOOL), *_common(x, y), function="where"),
+    np.clip: _clip,
+    np.concatenate: lambda arrays, axis=0: p.concat(*_common(*arrays), axis=axis),
+    np.stack: lambda arrays, axis=0: p.concat(*(f.unsqueeze(x, axis) for x in _common(*arrays)), axis=axis),
+    np.pad: _pad,
+    np.tile: lambda A, reps: f.tile(A, (*(1,) * (A.ndim - np.size(reps)), *np.ravel(reps).tolist())),
+    np.repeat: _repeat,
+    np.take: _take,
+    np.take_along_axis: _take_along,
+    np.triu: functools.partial(_triangle, True),
+    np.tril: functools.partial(_triangle, False),
+    np.dot: _dot,
+}
+
+
+def call(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    if function not in _FUNCTIONS:
+        raise GraphError(f"np.{function.__name__} cannot be traced")
+    try:
+        inspect.signature(_FUNCTIONS[function]).bind(*arguments, **named)
+    except TypeError as error:
+        raise GraphError(f"np.{function.__name__} cannot be traced with these arguments: {error}") from None
+    return _FUNCTIONS[function](*arguments, **named)

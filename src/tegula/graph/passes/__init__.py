@@ -1,0 +1,38 @@
+"""The rewrites between a front end's graph and its schedule. Each keeps NaNs, infinities and casts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from tegula import debug
+from tegula.compiler.semantics import Array
+from tegula.graph.ir import Graph
+from tegula.graph.passes.epilogues import fuse_epilogues
+from tegula.graph.passes.folding import fold_batch_norms, fold_constants, own_constants
+from tegula.graph.passes.products import join_products, pack_weights, quantize_weights, restore_batches
+from tegula.graph.passes.recognition import recognise_ops
+from tegula.graph.rewriting import verify
+
+
+def finish(graph: Graph, quantize: str | None = None, borrowed: Iterable[Array] = ()) -> Graph:
+    """Ready to schedule. It shares no memory with the `borrowed` arrays."""
+    return own_constants(pack_weights(optimize(graph, quantize)), borrowed)
+
+
+def optimize(graph: Graph, quantize: str | None = None) -> Graph:
+    for step in (
+        fold_constants,
+        restore_batches,
+        recognise_ops,
+        fold_batch_norms,
+        fold_constants,
+        fuse_epilogues,
+        join_products,
+        fold_constants,
+        functools.partial(quantize_weights, format=quantize),
+    ):
+        graph = step(graph)
+    verify(graph)
+    debug.show("graph", "the optimized graph", lambda: str(graph))
+    return graph

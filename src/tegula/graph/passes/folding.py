@@ -1,0 +1,124 @@
+"""Computes beforehand what depends on constants alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tegula.compiler.semantics import Array
+from tegula.graph import evaluator, primitives
+from tegula.graph.elementwise import kind_of
+from tegula.graph.ir import VIEWS, Graph, Node
+from tegula.graph.rewriting import rewrite, variables_in
+from tegula.quant import PackedWeight
+from tegula.quant.weight import aligned_zeros
+
+# A result may outgrow its operands up to so many elements. Past that it is cheaper to compute than to read.
+_MOST_NEW_ELEMENTS = 1 << 16
+
+
+def array_in(node: Node) -> Array | None:
+    """The node's value, if that is known and plain."""
+    if node.kind in ("scalar", "iota") and not variables_in(node):
+        return np.asarray(evaluator.value_of(node, [], {}))
+    if node.kind in VIEWS and not variables_in(node) and (source := array_in(node.inputs[0])) is not None:
+        is_small = node.kind != "reshape" or source.flags.c_contiguous or source.size <= _MOST_NEW_ELEMENTS
+        return np.asarray(evaluator.value_of(node, [source], {})) if is_small else None
+    value = node.attrs["value"] if node.kind == "constant" else None
+    return value if isinstance(value, np.ndarray) else None
+
+
+def fold_constants(graph: Graph) -> Graph:
+    def fold(node: Node, old: Node) -> Node | None:
+        arrays: list[Any] = [array_in(x) for x in node.inputs]
+        if (
+            not arrays
+            or any(x is None for x in arrays)
+            or variables_in(node)
+            or node.kind in ("broadcast", "window")
+        ):
+            return None
+        if node.kind == "packed":
+            return primitives.constant(evaluator.value_of(node, arrays, {}))
+        cores = [primitives.unbroadcast(x) for x in node.inputs]
+        # Views of an iota and of a broadcast need no memory as they are.
+        if node.kind in VIEWS and (cores[0].kind != "constant" or cores[0] is not node.inputs[0]):
+            return None
+        read = sum(math.prod(x.shape) for x in cores if x.kind == "constant")  # type: ignore[type-var]
+        if max(math.prod(x.shape) for x in (node, *node.inputs)) > read + _MOST_NEW_ELEMENTS:  # type: ignore[type-var]
+            return None
+        if node.kind == "call":  # The kernels are faster than the reference, and obey the policy.
+            return None
+        try:
+            value = evaluator.value_of(node, arrays, {})
+        except (IndexError, ZeroDivisionError):
+            return None  # The error belongs to the run.
+        if node.kind not in VIEWS and value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
+            return primitives.broadcast(primitives.constant(np.asarray(value.flat[0])), node.shape)
+        return primitives.constant(value)
+
+    return rewrite(graph, fold)
+
+
+def _owner(array: Any) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array)
+
+
+def own_constants(graph: Graph, borrowed: Iterable[Array]) -> Graph:
+    """Copies what still lies in these arrays. Done last, it spares the weights that packing has copied."""
+    owners = set(map(_owner, borrowed))
+
+    def owned(array: Array) -> Array:
+        if _owner(array) not in owners:
+            return array
+        copy = aligned_zeros(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def copy(node: Node, old: Node) -> Node | None:
+        if node.kind != "constant":
+            return None
+        value = node.attrs["value"]
+        if isinstance(value, PackedWeight):
+            fields, kept = [x if x is None else owned(x) for x in value.fields], value.remainder.items()
+            return primitives.constant(PackedWeight(value.spec, fields, {name: owned(x) for name, x in kept}))
+        return primitives.constant(owned(value)) if isinstance(value, np.ndarray) else None
+
+    return rewrite(graph, copy)
+
+
+def fold_batch_norms(graph: Graph) -> Graph:
+    """Moves a scale and a shift for each channel into the filters and the bias before them."""
+    users = graph.users()
+
+    def fold(node: Node, old: Node) -> Node | None:
+        if node.kind != "map" or node.name not in ("mul", "add") or kind_of(node.dtype) != "f":
+            return None
+        for side in (0, 1):
+            conv, factor = node.inputs[side], array_in(node.inputs[1 - side])
+            is_free = conv.name == "conv2d" and len(users[old.inputs[side]]) == 1 and conv.shape == node.shape
+            if not is_free or factor is None or not np.isfinite(factor).all():
+                continue
+            arguments, channels = primitives.arguments_of(conv.attrs, conv.inputs), conv.shape[-3]
+            weight = array_in(arguments["weight"])
+            bias = array_in(arguments["bias"]) if "bias" in arguments else np.zeros(1, conv.dtype)
+            is_per_channel = factor.size == 1 or factor.shape[-3:] == (factor.size, 1, 1)
+            if weight is None or bias is None or not is_per_channel or "epilogue" in arguments:
+                continue
+            vector = np.broadcast_to(factor.reshape(-1), (channels,))  # type: ignore[arg-type]
+            if node.name == "add":
+                return primitives.op("conv2d", **arguments | {"bias": primitives.constant(bias + vector)})
+            with np.errstate(all="ignore"):
+                scaled = weight * vector[:, None, None, None]
+            # A filter that became zero or infinite would change what an infinite pixel gives.
+            if np.isfinite(scaled).all() and np.count_nonzero(scaled) == np.count_nonzero(weight):
+                folded = {"weight": primitives.constant(scaled), "bias": primitives.constant(bias * vector)}
+                return primitives.op("conv2d", **arguments | folded)
+        return None
+
+    return rewrite(graph, fold)

@@ -1,0 +1,143 @@
+"""Shapes products for their kernels: whole batches, one weight for one input, and weights packed once."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from tegula import dispatch, quant
+from tegula.dispatch.op import op_named
+from tegula.errors import ArgumentError
+from tegula.graph import functions, layouts, primitives
+from tegula.graph.ir import Graph, Node
+from tegula.graph.passes.folding import array_in
+from tegula.graph.rewriting import rewrite
+from tegula.quant import PackedSpec, PackedWeight, pieces
+from tegula.runtime.arrays import Spec
+
+
+def is_plain_product(node: Node) -> bool:
+    return node.name == "matmul" and node.attrs["roles"] == ("a", "b") and not node.attrs["settings"]
+
+
+def restore_batches(graph: Graph) -> Graph:
+    """torch flattens a product's leading axes, which may take a copy. `matmul` reads them as they lie."""
+    users = graph.users()
+
+    def restore(node: Node, old: Node) -> Node | None:
+        product = node.inputs[0] if node.kind == "reshape" and len(users[old.inputs[0]]) == 1 else node
+        if not is_plain_product(product) or any(x.ndim != 3 for x in product.inputs):
+            return None
+        unflattened = [(x.inputs[0], x) for x in product.inputs if x.kind == "reshape"]
+        for whole, flat in [(node, product), *unflattened]:
+            batch = whole.shape[:-2]
+            fits = all(x.shape[0] == functions.count(batch) for x in product.inputs)
+            if fits and len(batch) > 1 and whole.shape[-2:] == flat.shape[1:]:
+                a, b = (primitives.reshape(x, batch + x.shape[1:]) for x in product.inputs)
+                return primitives.reshape(primitives.op("matmul", a=a, b=b), node.shape)
+        return None
+
+    return rewrite(graph, restore)
+
+
+def _layer(node: Node) -> tuple[Any, Any] | None:
+    """The weight and the bias of a `linear` that has nothing else, if they are constants."""
+    if node.name != "linear" or node.attrs["settings"] or any(x.kind != "constant" for x in node.inputs[1:]):
+        return None
+    arguments = primitives.arguments_of(node.attrs, [x.attrs.get("value") for x in node.inputs])
+    return (arguments["weight"], arguments.get("bias")) if node.attrs["roles"][0] == "x" else None
+
+
+def join_products(graph: Graph) -> Graph:
+    """Layers that read one input, as queries, keys and values do, become one wider layer."""
+    groups: dict[Any, list[Node]] = collections.defaultdict(list)
+    for node in graph.nodes():
+        if layer := _layer(node):
+            weight = layer[0]
+            kind = (
+                (weight.format, weight.spec.group_size) if isinstance(weight, PackedWeight) else weight.dtype
+            )
+            groups[node.inputs[0], str(kind)].append(node)
+    group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
+    joined: dict[Node, Node | None] = {}
+
+    def join(node: Node, old: Node) -> Node | None:
+        if (group := group_of.get(old)) is None:
+            return None
+        if group[0] not in joined:
+            joined[group[0]] = _joined(node.inputs[0], group)
+        start, whole = sum(earlier.shape[-1] for earlier in group[: group.index(old)]), joined[group[0]]
+        return whole and primitives.slice_(whole, -1, start, node.shape[-1])
+
+    return rewrite(graph, join)
+
+
+def _joined(x: Node, layers: list[Node]) -> Node | None:
+    weights, biases = zip(*filter(None, map(_layer, layers)), strict=True)
+    weight = pieces.join_rows(weights) if isinstance(weights[0], PackedWeight) else np.concatenate(weights)
+    if weight is None:
+        return None
+    bias = None
+    if any(each is not None for each in biases):
+        parts = [np.zeros(w.shape[0]) if b is None else b for w, b in zip(weights, biases, strict=True)]
+        bias = primitives.constant(
+            np.concatenate([part.astype(functions.working(x.dtype)) for part in parts])
+        )
+    return primitives.op("linear", x=x, weight=primitives.constant(weight), bias=bias)  # type: ignore[no-any-return]
+
+
+def _with_arguments(call: Node, changes: dict[str, Any]) -> Node:
+    pairs = zip(call.attrs["roles"], call.inputs, strict=True)
+    inputs = [primitives.constant(changes[role]) if role in changes else x for role, x in pairs]
+    return primitives.call(*inputs, **call.attrs)
+
+
+def check_format(format: object) -> None:
+    if format is not None and (not isinstance(format, str) or format.lower() not in quant.FORMATS):
+        raise ArgumentError(
+            f"`quantize` cannot be {format!r}; {dispatch.calls.suggestion(format, quant.FORMATS)}"
+        )
+
+
+def quantize_weights(graph: Graph, format: str | None) -> Graph:
+    """A layer whose rows the format cannot divide keeps its floats."""
+    check_format(format)
+    done: dict[Node, PackedWeight] = {}
+
+    def quantize(node: Node, old: Node) -> Node | None:
+        if format is None or node.name != "linear" or node.dtype == np.float64:
+            return None
+        weight = node.inputs[node.attrs["roles"].index("weight")]
+        if (array := array_in(weight)) is None or PackedSpec(array.shape, format).flaw():
+            return None
+        if weight not in done:
+            done[weight] = quant.quantize(array, format)
+        return _with_arguments(node, {"weight": done[weight]})
+
+    return rewrite(graph, quantize)
+
+
+def pack_weights(graph: Graph) -> Graph:
+    """Lets each op lay its constant operands out for its kernel."""
+    done: dict[Any, dict[str, Any]] = {}
+
+    def described(call: Node, role: str, x: Node) -> Any:
+        if x.kind == "constant":
+            return x.attrs["value"]
+        shape = tuple(map(layouts.typical, x.shape))
+        return Spec(shape, x.dtype, layouts.dense_strides(shape, layouts.order_for(call, role, x.ndim)))
+
+    def pack(node: Node, old: Node) -> Node | None:
+        pairs = list(zip(node.attrs.get("roles", ()), node.inputs, strict=False))
+        weights = tuple(x for role, x in pairs if role == "weight" and array_in(x) is not None)
+        if not weights:
+            return None
+        key = node.name, weights, repr({**node.attrs["settings"], "epilogue": None})
+        if key not in done:
+            arguments = primitives.arguments_of(node.attrs, [described(node, *pair) for pair in pairs])
+            done[key] = dispatch.prepare(op_named(node.name), **arguments)
+        return _with_arguments(node, done[key])
+
+    return rewrite(graph, pack)

@@ -1,0 +1,110 @@
+"""`torch.compile(model, backend="tegula")`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tegula.dispatch.calls import require_known
+from tegula.errors import ArgumentError
+from tegula.graph.explanation import Explanation, describe
+from tegula.graph.passes.products import check_format
+from tegula.runtime import torch_internals
+from tegula.torch.compiler import decompositions, regions
+from tegula.torch.compiler.partition import Partition
+from tegula.torch.compiler.regions import Options
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    for name in given:
+        require_known("option", name, Options._fields, "the tegula back end")
+    quantize, freeze = given.get("quantize"), given.get("freeze", given.get("quantize") is not None)
+    check_format(quantize)
+    if not isinstance(freeze, bool) or (quantize and not freeze):
+        raise ArgumentError(
+            f"`freeze` must be {'True' if quantize else 'True or False'} here, got {freeze!r}"
+        )
+    return Options(freeze, quantize)
+
+
+def _freeze(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
+    """Cuts parameters off from autograd, and gives the places of all weights among the inputs."""
+    places = set()
+    for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if isinstance(examples[place], torch.nn.Parameter) or torch_internals.is_module_state(node):
+            places.add(place)
+            if torch.is_grad_enabled() and examples[place].requires_grad:
+                with module.graph.inserting_before(
+                    next(x for x in module.graph.nodes if x.op != "placeholder")
+                ):
+                    detached = module.graph.call_method("detach", (node,))
+                node.replace_all_uses_with(detached, lambda user: user is not detached)  # noqa: B023
+    module.recompile()
+    return places
+
+
+def _origin(description: Any) -> int | None:
+    """Which of dynamo's inputs one of AOTAutograd's is, or is a part of."""
+    return _origin(description.base) if hasattr(description, "attr") else getattr(description, "idx", None)
+
+
+def _compile(
+    options: Options, weights: set[int], module: fx.GraphModule, _: Any
+) -> Callable[[list[Any]], Any]:
+    writes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    changed = [write.args[0].meta.get("desc") for write in writes]
+    changed += [
+        getattr(each, "mutated_input", None) for each in module.graph.output_node().meta.get("desc", ())
+    ]
+    constant = weights - set(map(_origin, changed))
+    frozen = {x for x in module.graph.find_nodes(op="placeholder") if _origin(x.meta.get("desc")) in constant}
+    with torch_internals.without_fake_mode():  # The graph's constants are real tensors.
+        partition = Partition(module, frozen, options)
+    forward, fallbacks = partition.module.forward, partition.fallbacks
+
+    def run(arguments: list[Any]) -> Any:
+        if (seen := regions.watcher.get()) is not None:
+            seen.extend(fallbacks)
+        return forward(*arguments)
+
+    return torch_internals.boxed(run)  # type: ignore[no-any-return]
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] = {},
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    if mode is not None:
+        raise ArgumentError(f"the tegula back end has no mode {mode!r}; its options are freeze and quantize")
+    settings = _options(options)
+    compiler = torch_internals.aot_autograd(
+        fw_compiler=functools.partial(
+            _compile, settings, _freeze(module, examples) if settings.freeze else set()
+        ),
+        bw_compiler=functools.partial(_compile, settings, set()),
+        decompositions=decompositions.table(),
+        partition_fn=torch_internals.min_cut_partition,
+        keep_inference_input_mutations=True,
+    )
+    return compiler(module, examples)  # type: ignore[no-any-return]
+
+
+def explain(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Explanation:
+    """Calls a compiled model or function, and tells what ran: each program, and each op left to torch."""
+    seen: list[Any] = []
+    token = regions.watcher.set(seen)
+    try:
+        function(*arguments, **named)
+    finally:
+        regions.watcher.reset(token)
+    if not seen:
+        raise ArgumentError('nothing ran through torch.compile(..., backend="tegula")')
+    programs = tuple(describe(*each) for each in seen if not isinstance(each, str))
+    return Explanation(programs, tuple(each for each in seen if isinstance(each, str)))

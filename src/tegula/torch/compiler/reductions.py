@@ -1,0 +1,106 @@
+"""ATen's reductions, scans and sorts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tegula.graph import functions as f
+from tegula.graph import primitives as p
+from tegula.graph.ir import Node
+from tegula.graph.primitives import BOOL, apply, cast
+from tegula.runtime.sizes import Extent
+from tegula.torch.compiler.rules import Site, rule
+
+Axes = int | Sequence[int] | None
+
+
+def _axes(x: Node, axes: Axes) -> Sequence[int]:
+    """None and no axes both mean all."""
+    return [axes] if isinstance(axes, int) and x.ndim else axes if axes and x.ndim else range(x.ndim)  # type: ignore[return-value]
+
+
+def _reduce(function: str, site: Site, x: Node, axes: Axes = None, *_: Any, **options: Any) -> Node:
+    x = f.widened(cast(x, site.dtype))
+    return p.reduce(
+        x,
+        {"add": "max", "mul": "min"}.get(function, function) if x.dtype == BOOL else function,
+        _axes(x, axes),
+    )
+
+
+rule("sum")(functools.partial(_reduce, "add"))
+rule("prod")(functools.partial(_reduce, "mul"))
+rule("amax", "max.default")(functools.partial(_reduce, "max"))
+rule("amin", "min.default")(functools.partial(_reduce, "min"))
+
+
+@rule("any")
+def _any(site: Site, x: Node, axes: Axes = None, *_: Any) -> Node:
+    return p.reduce(cast(x, BOOL), "max", [] if axes == [] else _axes(x, axes))
+
+
+@rule("mean")
+def _mean(site: Site, x: Node, axes: Axes = None, *_: Any, **options: Any) -> Node:
+    return f.mean(f.widened(cast(x, site.dtype)), _axes(x, axes))
+
+
+@rule("var_mean.correction")
+def _moments(
+    site: Site, x: Node, axes: Axes, *, correction: float | None, keepdim: bool
+) -> tuple[Node, Node]:
+    x, axes = f.widened(x), _axes(x, axes)
+    return f.variance(x, axes, 1 if correction is None else correction), f.mean(x, axes)
+
+
+rule("var.correction")(lambda *arguments, **named: _moments(*arguments, **named)[0])
+
+
+def _extreme(function: str, site: Site, x: Node, axis: int | None, *_: Any) -> tuple[Node, Node]:
+    if axis is None or not x.ndim:
+        x, axis = p.reshape(x, (f.count(x.shape),)), 0
+    return p.reduce(f.widened(x), function, [axis]), f.arg_extreme(x, function, axis)
+
+
+for _name in ("max", "min"):
+    rule(f"{_name}.dim")(functools.partial(_extreme, _name))
+    rule(f"arg{_name}")(lambda *arguments, name=_name: _extreme(name, *arguments)[1])
+
+
+def _scan(function: str, site: Site, x: Node, axis: int, **_: Any) -> Node:
+    return p.scan(f.widened(cast(x, site.dtype)), function, axis) if x.ndim else x
+
+
+rule("cumsum")(functools.partial(_scan, "add"))
+rule("cumprod")(functools.partial(_scan, "mul"))
+
+
+@rule("topk")
+def _top(site: Site, x: Node, count: Extent, axis: int, is_largest: bool, *_: Any) -> tuple[Node, Node]:
+    x = f.with_rank(x, max(1, x.ndim))
+    order = p.slice_(f.argsort(x, axis, is_largest), axis, 0, count)
+    return f.take_along(x, order, axis), order
+
+
+@rule("sort.default", "sort.stable")
+def _sort(site: Site, x: Node, dim: int, descending: bool, stable: Any = None) -> tuple[Node, Node]:
+    return _top(site, x, x.shape[dim] if x.ndim else 1, dim, descending)
+
+
+@rule("_softmax")
+def _softmax(site: Site, x: Node, axis: int, _: bool) -> Node:
+    return f.on_last_axis("softmax", f.with_rank(cast(x, site.dtype), max(1, x.ndim)), axis)
+
+
+@rule("_log_softmax")
+def _log_softmax(site: Site, x: Node, axis: int, _: bool) -> Node:
+    return f.log_softmax(f.widened(f.with_rank(x, max(1, x.ndim))), axis)
+
+
+@rule("logsumexp")
+def log_sum_exp(site: Site, x: Node, axes: Axes, *_: Any) -> Node:
+    x, axes = f.widened(cast(x, site.dtype)), _axes(x, axes)
+    peak = p.reduce(x, "max", axes)
+    peak = apply("where", apply("eq", apply("abs", peak), float("inf")), 0, peak)
+    return apply("add", apply("log", p.reduce(apply("exp", apply("sub", x, peak)), "add", axes)), peak)

@@ -1,0 +1,277 @@
+"""`torch.compile(backend="tegula")` gives what eager mode gives: values, strides, aliases and gradients."""
+
+import copy
+import gc
+import math
+import weakref
+
+import families
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch_models import error
+
+import tegula
+from tegula import ops
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def compiled(function, *, options=None, **settings):
+    return torch.compile(function, backend="tegula", options=options, **{"fullgraph": True} | settings)
+
+
+def check(function, *inputs, fallbacks=(), **settings):
+    """Each side gets its own copy of the inputs, which it may change."""
+    fast, ours, theirs = compiled(function, **settings), copy.deepcopy(inputs), copy.deepcopy(inputs)
+    torch.testing.assert_close(fast(*ours), function(*theirs), equal_nan=True, check_stride=True)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    explanation = tegula.torch.explain(fast, *ours)
+    assert [text.partition(":")[0] for text in explanation.fallbacks] == list(fallbacks)
+    return [step.work for program in explanation.programs for step in program.steps]
+
+
+@pytest.mark.parametrize("axes", [(0, 2, 3, 1), (0, 1, 3, 2)])
+def test_attention_written_out_with_all_sizes_equal(axes):
+    def attend(q, k, v):
+        return (q @ k.permute(axes) * 0.5).softmax(-1) @ v
+
+    assert "attention" in check(attend, *torch.randn(3, 4, 4, 4, 4))
+
+
+@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min])
+def test_attention_written_out_with_a_row_that_sees_nothing(lowest):
+    mask = (
+        torch.zeros(5, 5).masked_fill(torch.rand(5, 5) < 0.3, lowest).index_fill(0, torch.tensor(2), lowest)
+    )
+    steps = check(
+        lambda q, k, v, mask: (q @ k.mT / 3 + mask).softmax(-1) @ v, *torch.randn(3, 2, 2, 5, 8), mask
+    )
+    assert "attention" in steps
+
+
+def test_causal_attention_counts_from_the_first_key():
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    check(attend, torch.randn(1, 4, 3, 8), *torch.randn(2, 1, 2, 7, 8))
+
+
+@pytest.mark.parametrize("function", [lambda x: x / 1.0, lambda x: x.clone()])
+def test_a_result_is_never_its_input_by_mistake(function):
+    x = torch.ones(3)
+    compiled(function)(x).add_(1)
+    assert x.tolist() == [1, 1, 1]
+
+
+def test_results_alias_as_in_eager_mode():
+    def function(x):
+        y = x + 1
+        return x[1:].T, y, y[0], x + 1
+
+    x = torch.zeros(3, 4)
+    view, y, row, twin = compiled(function)(x)
+    view += 5
+    row += 2
+    assert x[:, 0].tolist() == [0, 5, 5] and y[:, 0].tolist() == [3, 1, 1] and (twin == 1).all()
+
+
+def test_no_rewrite_loses_a_nan_an_infinity_or_a_cast():
+    def function(a, b, c):
+        return a * 0, a - a, b.to(torch.int32).to(torch.bool), c.half().float(), 1 / (-b.trunc() + 0)
+
+    check(
+        function, torch.tensor([math.nan, math.inf, 1]), torch.tensor([-0.5, 0.5, 1.5]), torch.tensor([1e5])
+    )
+
+
+def test_zero_padding_counts_in_a_later_pooling():
+    def function(x):
+        return functional.avg_pool2d(functional.pad(x, (1, 1, 1, 1)), 3, 2, 1, count_include_pad=False)
+
+    check(function, torch.randn(1, 2, 5, 6))
+
+
+def test_an_epilogue_rounds_where_eager_mode_does():
+    x, weight = torch.randint(-40, 40, (2, 16, 64)).bfloat16()
+    fast = compiled(lambda x, weight: (x @ weight.T + 0.3) * 3)
+    assert torch.equal(fast(x, weight), (x @ weight.T + 0.3) * 3)
+
+
+def test_inputs_are_changed_as_in_eager_mode():
+    def function(cache, a, b, place):
+        cache.index_copy_(1, place, a[:, None])
+        old = a.clone()
+        a.copy_(b.flip(0))
+        b[1:] += old[:-1]
+        return cache.sum(1) + a
+
+    steps = check(function, torch.randn(3, 50, 20), torch.randn(3, 20), torch.randn(3, 20), torch.tensor([7]))
+    assert steps[0] == "scatter: copy"
+
+
+def test_inputs_that_overlap():
+    def function(a, b):
+        a.mul_(2)
+        return a + b
+
+    ours, theirs = torch.arange(6.0), torch.arange(6.0)
+    assert torch.equal(compiled(function)(ours[:4], ours[2:]), function(theirs[:4], theirs[2:]))
+    assert torch.equal(ours, theirs)
+
+
+def test_an_op_that_we_lack_runs_in_torch_between_two_programs():
+    def function(x):
+        return torch.linalg.inv_ex(x @ x.T + torch.eye(4)).inverse.relu() + x.lgamma().sum()
+
+    check(function, torch.rand(4, 5) + 1, fallbacks=["aten.linalg_inv_ex.default", "aten.lgamma.default"])
+
+
+def test_sizes_that_depend_on_data():
+    def function(x):
+        chosen = x[x > 0]
+        return (chosen * 2).exp().sum() + chosen.shape[0]
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(function)
+        for x in (torch.randn(9), torch.randn(9), -torch.ones(9)):
+            torch.testing.assert_close(fast(x), function(x))
+
+
+def test_a_graph_break():
+    def function(x):
+        y = x.exp()
+        return y + 1 if y.sum().item() > 3 else y - 1
+
+    fast = compiled(function, fullgraph=False)
+    for x in (torch.ones(3), -torch.ones(3)):
+        torch.testing.assert_close(fast(x), function(x))
+
+
+def test_random_numbers_are_torchs():
+    def function(x):
+        return functional.dropout(x * 2, 0.5) + torch.rand_like(x)
+
+    fast, x = compiled(function), torch.randn(50)
+    found, expected = ((torch.manual_seed(3), each(x))[1] for each in (fast, function))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_bad_index_raises():
+    with pytest.raises(IndexError):
+        compiled(functional.embedding)(torch.tensor([1, -1]), torch.randn(5, 32))
+
+
+def test_dynamic_shapes_take_one_graph(inference):
+    model, _ = families.make("bert")
+    fast = compiled(model, dynamic=True)
+    fast(**families.text(3, 9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for inputs in (families.text(2, 5), families.text(5, 19)):
+            assert error(fast(**inputs)[0], model(**inputs)[0]) < 1e-5
+
+
+def layers():
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.LayerNorm(64), nn.Linear(64, 8))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_an_edited_weight_is_seen_unless_it_is_frozen(freeze, inference):
+    model, x = layers(), torch.randn(3, 32)
+    fast, before = compiled(model, options={"freeze": freeze}), model(x)
+    fast(x)
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+    assert error(fast(x), before if freeze else model(x)) < 1e-5
+
+
+def test_frozen_models_of_one_class_keep_their_own_weights_and_let_them_go():
+    x = torch.randn(3, 32)
+    for _ in range(3):
+        model = layers()
+        found = compiled(model, options={"freeze": True})(x)
+        assert error(found, model(x)) < 1e-5 and not found.requires_grad
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_frozen_model_still_updates_its_buffers(inference):
+    ours, theirs, x = nn.BatchNorm1d(4), nn.BatchNorm1d(4), torch.randn(6, 4)
+    fast = compiled(ours, options={"freeze": True})
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), theirs(x))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_quantizing_rounds_the_weights(inference):
+    model, x = layers(), torch.randn(3, 32)
+    found = compiled(model, options={"quantize": "q4_0"})(x)
+    for layer in (model[0], model[3]):
+        layer.weight.copy_(torch.tensor(tegula.quant.quantize(layer.weight.detach(), "q4_0").dequantize()))
+    assert error(found, model(x)) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frezee": True}, "did you mean 'freeze'"),
+        ({"quantize": "q4"}, "cannot be 'q4'"),
+        ({"freeze": "no"}, "True or False"),
+    ],
+)
+def test_a_bad_option_is_refused(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(layers(), options=options)(torch.randn(3, 32))
+
+
+def test_autocast(inference):
+    model, x = layers(), torch.randn(3, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = compiled(model)(x), model(x)
+    assert found.dtype == torch.bfloat16 and error(found, expected) < 1e-2
+
+
+def test_our_own_ops_join_the_program():
+    steps = check(
+        lambda x, weight: ops.softmax(ops.linear(x, weight) * 2), torch.randn(3, 8), torch.randn(5, 8)
+    )
+    assert steps == ["linear, then mul", "softmax"]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_packed_model_stays_packed(freeze, inference):
+    model, inputs = families.make("llama")
+    tegula.torch.accelerate(model, quantize="q8_0")
+    fast = compiled(model, options={"freeze": freeze})
+    explanation = tegula.torch.explain(fast, **inputs)
+    assert explanation.fallbacks == () and "tile_int16" in str(explanation)
+    assert error(fast(**inputs).logits, model(**inputs).logits) < 3e-4
+
+
+def gradients(model, run, inputs):
+    model.zero_grad()
+    result = run(**inputs)[0]
+    (result * torch.linspace(-1, 1, result.numel()).reshape(result.shape)).sum().backward()
+    return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("family", ["llama", "bert", "vit", "resnet", "convnext"])
+def test_training(family):
+    model, inputs = families.make(family)
+    model.train(family == "resnet")
+    assert error(gradients(model, compiled(model), inputs), gradients(model, model, inputs)) < 1e-4
+
+
+def test_each_step_of_generate_is_one_program(inference, monkeypatch):
+    model, inputs = families.make("llama")
+    settings = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "use_cache": True}
+    expected = model.generate(**inputs, **settings)
+    model.forward = compiled(model.forward, options={"freeze": True})
+    settings["cache_implementation"] = "static"
+    explanation = tegula.torch.explain(model.generate, **inputs, **settings)
+    assert len(explanation.programs) == 6 and explanation.fallbacks == ()
+    assert torch.equal(model.generate(**inputs, **settings), expected)

@@ -1,0 +1,79 @@
+"""torch's own database of ops and inputs, compiled, against eager mode: forward and backward."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tegula.torch.compiler.backend import backend
+
+# Their results are random, unset, or one of many right ones.
+UNSETTLED = """empty rand bernoulli normal uniform multinomial exponential cauchy geometric dropout rrelu fractional
+    svd eig pca lstsq jiterator resize sparse scaled_dot_product multi_head unpool as_strided gumbel"""
+PARTS = 60
+
+
+@functools.cache
+def database():
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return [
+        op
+        for op in op_db
+        if not any(word in f"{op.name}.{op.variant_test_name}" for word in UNSETTLED.split())
+    ]
+
+
+def outcome(function, tensors):
+    tensors = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+    results = [x for x in tree_leaves(function(*tensors)) if isinstance(x, torch.Tensor)]
+    roots, leaves = ([x for x in group if x.requires_grad] for group in (results, tensors))
+    if not roots or not leaves:
+        return results
+    weights = [torch.linspace(1, 2, x.numel()).reshape(x.shape).to(x.dtype) for x in roots]
+    return [*results, *torch.autograd.grad(roots, leaves, weights, materialize_grads=True)]
+
+
+def check(op, sample):
+    """Gives whether torch could trace it."""
+    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def function(*given):
+        remaining = iter(given)
+        x, arguments, named = tree_unflatten(
+            [next(remaining) if isinstance(x, torch.Tensor) else x for x in leaves], structure
+        )
+        return op.op(x, *arguments, **named)
+
+    try:
+        expected = outcome(function, tensors)
+        traced = make_fx(function, tracing_mode="fake")(*tensors)
+    except Exception:
+        return False
+    found = outcome(lambda *given: backend(traced, given)(*given), tensors)
+    torch.testing.assert_close(
+        found, expected, equal_nan=True, rtol=2e-4, atol=2e-4, msg=lambda text: f"{op.name}, {sample}: {text}"
+    )
+    return True
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("part", range(PARTS))
+def test_ops_agree_with_eager_mode(part, need):
+    need.module("expecttest")
+    draw, checked = random.Random(part), 0
+    for op in database()[part::PARTS]:
+        dtypes = [
+            x
+            for x in (torch.float32, torch.float32, torch.int64, torch.bool)
+            if x in op.supported_dtypes("cpu")
+        ]
+        for dtype in draw.sample(dtypes, min(1, len(dtypes))):
+            torch.manual_seed(part)
+            samples = list(op.sample_inputs("cpu", dtype, op.supports_autograd and dtype.is_floating_point))
+            checked += sum(check(op, sample) for sample in draw.sample(samples, min(2, len(samples))))
+    assert checked >= 3
