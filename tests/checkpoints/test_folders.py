@@ -16,7 +16,7 @@ from tegula import llm
 from tegula.errors import CheckpointError
 from tegula.quant import PackedSpec
 from tegula.runtime.arrays import as_torch
-from tegula.torch import from_pretrained
+from tegula.torch import from_pretrained, gains
 
 
 def edit_tensors(folder, edit, file="model.safetensors", writer="pt"):
@@ -54,6 +54,14 @@ def test_a_stray_tensor_in_a_pickle_is_refused(folder):
         from_pretrained(folder)
 
 
+def test_a_stray_tensor_among_packed_records_is_refused(folder, request):
+    from_pretrained(folder, quantize="q4_0").save_pretrained(packed := folder.with_name("packed"))
+    edit_tensors(packed, lambda tensors: tensors | {"model.norm.bias": torch.ones(64)})
+    request.getfixturevalue("no_reads")
+    with pytest.raises(CheckpointError, match=r"leave out: 'model\.norm\.bias'$"):
+        from_pretrained(packed)
+
+
 def test_what_real_folders_add_is_harmless(logits_of, folder):
     edit_tensors(folder, lambda x: x | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
     keys = {"is_llama_config": True, "rope_interleaved": False, "unsloth_fixed": True, "sliding_window": None}
@@ -78,7 +86,8 @@ def test_a_key_that_is_not_applied_is_refused(logits_of, no_reads, folder, key, 
         logits_of(folder)
 
 
-def test_attention_in_both_directions_is_applied_by_torch_and_refused_by_llm(folder):
+def test_attention_in_both_directions_is_applied_by_torch_and_refused_by_llm(folder, monkeypatch):
+    monkeypatch.setattr(gains, "is_demanded", lambda: True)  # Small layers would stay with torch.
     tiny.edit_json(folder / "config.json", is_causal=False)
     expected = tiny.logits(transformers.AutoModelForCausalLM.from_pretrained(folder))
     assert relative_error(expected, tiny.logits(tiny.make())) > 0.1
@@ -137,6 +146,7 @@ def add_adapter(folder, need, model=None, **settings):
     return tiny.logits(tuned)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore:.*embedding layers")
 @pytest.mark.parametrize(
     "settings",
@@ -205,6 +215,7 @@ def as_mlx_lm_stores(family, name, x):
     return name, x + (family == "qwen3_next" and name.endswith("norm.weight") and "linear_attn" not in name)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["mamba", "gpt2", "qwen3_next"])
 def test_what_mlx_lm_changes_is_undone(tmp_path, family):
     model = families.make(family)

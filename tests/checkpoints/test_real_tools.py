@@ -12,8 +12,10 @@ from llm import tiny
 from llm.test_real_text import tool
 from llm.tiny import relative_error
 
-from tegula import llm
-from tegula.torch import PackedTensor, from_pretrained
+from tegula import llm, quant
+from tegula.checkpoints.gguf_families import FAMILIES
+from tegula.checkpoints.gguf_keys import Keys
+from tegula.torch import PackedTensor, dequantize, from_pretrained
 
 pytestmark = pytest.mark.full
 
@@ -34,10 +36,24 @@ def test_a_converted_family_gives_the_logits_of_the_original(converted, name):
     exact, rounded = (from_pretrained(converted / f"{name}-{kind}.gguf") for kind in families.KINDS)
     assert relative_error(families.logits(exact), expected) < 1e-4
     assert any(isinstance(x, PackedTensor) for x in rounded.parameters())
-    assert relative_error(families.logits(rounded), expected) < 0.2  # A router may choose otherwise.
+    weights = exact.state_dict()
+    for key, values in dequantize(rounded).state_dict().items():
+        assert (values - weights[key]).norm() <= 0.01 * values.norm(), key
     if name.partition("-")[0] in llm.config.FAMILIES:
         found = llm.load(converted / f"{name}-ALL_F32.gguf").logits(families.IDS[0])
         assert relative_error(found, expected.numpy()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-bpe", "llama-spm", "deepseek-coder", "qwen2", "gemma-4", "phi-3", "falcon", "gpt-2"]
+)
+def test_the_keys_of_published_models_are_all_accounted_for(name):
+    """llama.cpp's vocabulary files have their models' keys, but no tensors."""
+    checkpoint = quant.load(tool("llama-source") / "models" / f"ggml-vocab-{name}.gguf")
+    keys = Keys(checkpoint, architecture := checkpoint.metadata["general.architecture"])
+    config = FAMILIES[architecture](keys).config
+    keys.refuse_unread()
+    assert config["hidden_size"] == checkpoint.metadata[f"{architecture}.embedding_length"]
 
 
 YARN = {

@@ -142,7 +142,9 @@ def write_gguf(model, path, kind="F32", *, vocabulary=None, extras=None, tensors
     writer.add_chat_template(TEMPLATE)
     keys = {f"tokenizer.ggml.{key}": value for key, value in (vocabulary or byte_level_fields()).items()}
     for key, value in (keys | (extras or {})).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        is_count = type(value) is int and value >= 0  # llama.cpp takes no other type for these.
+        types = gguf.GGUFValueType
+        writer.add_key_value(key, value, types.UINT32 if is_count else types.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         values, own_kind = parameter.data.numpy(), kind if parameter.ndim == 2 else type(kind).F32

@@ -330,18 +330,16 @@ def key(name, kind, count, items):
     return struct.pack("<Q4sIIQ", 4, b"%04d" % name, 9, kind, count) + items
 
 
+WIDE = "\U0001f999".encode()
+"""With this, Python takes four bytes for each character of a string."""
 HUGE_HEADERS = {
     "long-lists": lambda: [key(name, 1, 4_000_000, b"\x9c" * 4_000_000) for name in range(15)],
     "many-lists": lambda: [
         key(name, 9, 2_000_000, struct.pack("<IQ3x", 1, 3) * 2_000_000) for name in (0, 1)
     ],
     "nested-lists": lambda: [key(0, 9, 60_000, (struct.pack("<IQ", 1, 1000) + b"\x9c" * 1000) * 60_000)],
-    "strings": lambda: [
-        key(0, 8, 2_000_000, (struct.pack("<Q", 22) + "\U0001f999".encode() + b"a" * 18) * 2_000_000)
-    ],
-    "string": lambda: [
-        key(0, 8, 1, struct.pack("<Q", 60_000_004) + b"a" * 60_000_000 + "\U0001f999".encode())
-    ],
+    "strings": lambda: [key(0, 8, 1_390_000, (struct.pack("<Q", 36) + WIDE + b"a" * 32) * 1_390_000)],
+    "string": lambda: [key(0, 8, 1, struct.pack("<Q", 60_000_004) + b"a" * 60_000_000 + WIDE)],
 }
 MEASURE = """
 import sys, time
@@ -369,7 +367,7 @@ def test_a_header_of_60_mb_takes_little_time_and_memory(tmp_path, name):
     output = subprocess.run([sys.executable, "-c", MEASURE, path], capture_output=True, check=True).stdout
     path.unlink()
     seconds, kilobytes = map(float, output.split())
-    print(name, seconds, kilobytes)
+    print(f"{name}: {seconds:.2f} s, {kilobytes / 1e3:.0f} MB")
     assert seconds < 2 and kilobytes < 500e3
 
 

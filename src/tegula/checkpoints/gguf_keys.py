@@ -18,6 +18,7 @@ _HARMLESS = (
     "vocab_size",  # The embedding has it.
     "pooling_type",  # It is for embeddings, not for logits.
     "tensor_data_layout",
+    "expert_feed_forward_length",  # Without experts.
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",  # Without a scaling that uses it.
 )

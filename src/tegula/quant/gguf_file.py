@@ -19,10 +19,10 @@ from tegula.quant.stored import File, Stored
 MAGIC = b"GGUF"
 HEADER_LIMIT = 64 << 20
 VALUE_LIMIT = 1 << 22
-"""Of the numbers in a header. The largest vocabularies take half of it."""
+"""Of the numbers in a header. The largest vocabularies take two thirds of it."""
 DEPTH_LIMIT = 8
 # What takes longer to read than a number counts as several.
-_STRING_COST, _ENTRY_COST = 2, 64
+_STRING_COST, _ENTRY_COST = 3, 64
 _FIRST_READ = 1 << 12
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

@@ -21,7 +21,7 @@ from tegula.quant import Checkpoint
 from tegula.quant.checkpoint import config_in, is_gguf
 from tegula.quant.gguf_vocabulary import Vocabulary
 from tegula.quant.locate import PICKLES, Repository, find, weights_among
-from tegula.quant.safetensors_file import WHOLE, choose_shards
+from tegula.quant.safetensors_file import WHOLE, choose_shards, read_folder
 from tegula.torch import checkpoint_states as states
 from tegula.torch import quantizer, quantizing, transformers_internals
 from tegula.torch.acceleration import accelerate
@@ -93,7 +93,7 @@ def _left_to_transformers(found: Path | Repository, options: dict[str, Any]) -> 
 
 
 def _load_by_transformers(found: Path | Repository, folder: Path, asked: Any, options: dict[str, Any]) -> Any:
-    """The names of the tensors are known only afterwards."""
+    """The names of most of these tensors are known only afterwards."""
     check_settings(settings := config_in(folder), folder / "config.json")
     if settings.get("rope_traditional"):
         raise unapplied(folder / "config.json", "rope_traditional", True)
@@ -101,6 +101,9 @@ def _load_by_transformers(found: Path | Repository, folder: Path, asked: Any, op
         _need_peft(folder)
     config = _config(folder)
     model_class = _class_for(config, asked)
+    if settings.get("quantization_config") and isinstance(found, Path):
+        skeleton = states.skeleton_of(model_class, copy.deepcopy(config), folder)
+        _refuse_unused(folder, read_folder(folder, settings).tensors, skeleton, config, asked)
     model, problems = model_class.from_pretrained(
         folder if isinstance(found, Path) else found.name, **options
     )
