@@ -118,15 +118,15 @@ class Builder:
     def broadcast(self, value: Value, shape: ir.Shape) -> Value:
         if value.shape == shape:
             return value
-        if value.kind == "broadcast" and not value.operands[0].shape:
-            value = value.operands[0]
+        if value.kind == "broadcast" and not value.source.shape:
+            value = value.source
         if value.shape:
             value = self.reshape(value, (1,) * (len(shape) - len(value.shape)) + value.shape)
         return value if value.shape == shape else self.pure("broadcast", [value], Type(value.dtype, shape))
 
     def reshape(self, value: Value, shape: ir.Shape) -> Value:
-        if value.kind == "reshape" or (value.kind == "broadcast" and not value.operands[0].shape):
-            value = value.operands[0]
+        if value.kind == "reshape" or (value.kind == "broadcast" and not value.source.shape):
+            value = value.source
         if value.shape == shape or not value.shape:
             return self.broadcast(value, shape)
         return self.pure("reshape", [value], Type(value.dtype, shape))
@@ -148,8 +148,8 @@ class Builder:
             for x in operands
         ]
         dtype = dtype or (dtypes.bool_ if kind in semantics.COMPARISONS else model.dtype)
-        if all(x.kind == "broadcast" and not x.operands[0].shape for x in values):
-            scalar = self.map(kind, *(x.operands[0] for x in values), dtype=dtype, **attrs)
+        if all(x.kind == "broadcast" and not x.source.shape for x in values):
+            scalar = self.map(kind, *(x.source for x in values), dtype=dtype, **attrs)
             return self.broadcast(scalar, model.shape)
         if all(x.kind == "const" for x in values):
             return self.array(semantics.evaluate(kind, [x.attrs["value"] for x in values], dtype), dtype)

@@ -1,64 +1,58 @@
-"""The tile IR: typed SSA with structured control flow. Scalars are tiles of shape ().
-
-Memory is flat and addressed in elements. A *window* is the operands
-`memory, offset, *strides, *rooms`: tile element `i` lives at `offset + i . strides` and
-exists only where `i < rooms` on every axis. All three are int64 scalars.
-
-    const                               value: a NumPy array of the result's shape
-    iota                                0, 1, 2, ...
-    bid, num_blocks                     axis
-    <elementwise>  a, b, ...            see `semantics.ELEMENTWISE`; operands share one shape
-    lookup         table, codes         table[codes % 16]
-    broadcast      a                    from a scalar, or along axes of size 1
-    reshape        a
-    permute        a                    axes
-    extract        a, *places          places count whole parts
-    insert         a, part, *places
-    cat            *parts               axis
-    materialize    a                    the same elements, computed once and here
-    repack         a                    the same bytes as elements of another size
-    reduce, scan   *tiles, *identities  axis, reverse; the region combines (*earlier, *later)
-    mma            x, y, acc            acc + x @ y, all of rank 2 or all of rank 3
-    mma_scaled     x, y, acc, x_scale, y_scale      integers, scaled by groups along K
-    memory_at      memories, index      one array of a list
-    load           window               padding
-    store          window, tile
-    prefetch       window               shape; a hint that never faults
-    gather         memory, offsets, mask, padding
-    scatter        memory, offsets, mask, tile
-    atomic         memory, offsets, mask, *updates  update; gives the old values
-    fence                               no access moves across it
-    check          ok, *details         site; stops the launch unless `ok`
-    check_index    index, limit         site; `passes.checks` turns it into `check`
-    check_divisor  divisor, quotient    `passes.division` turns it into `check`
-    assume         ok, *details         site; a check that only the interpreter makes
-    print          *tiles               site
-    if             condition            two regions
-    for            start, stop, step, *carried      the region takes (index, *carried)
-    while          go, *carried         the region takes (*carried) and gives (go, *carried)
-"""
+"""The tile IR: typed SSA with structured control flow. Scalars are tiles of shape (). See `opcodes`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import Location, TileError
-from tegula.compiler.semantics import ELEMENTWISE
+from tegula.compiler.opcodes import OPCODES, Effect, kinds_with, positions
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 
 GRID_RANK = 6
 SHAPE_OPS = frozenset({"broadcast", "reshape", "permute", "extract"})
-WRITES = frozenset({"store", "scatter", "atomic"})
-EFFECTS = WRITES | {"prefetch", "fence", "check", "check_index", "assume", "print"}
 LOOPS = frozenset({"for", "while"})
-PURE = SHAPE_OPS.union(
-    ELEMENTWISE, ("const", "iota", "bid", "num_blocks", "lookup", "insert", "cat", "materialize", "repack")
-)
+PRODUCTS = frozenset({"mma", "mma_scaled"})
+READS, WRITES, HINTS = map(kinds_with, (Effect.READ, Effect.WRITE, Effect.HINT))
+ACCESSES = READS | WRITES
+PURE = frozenset(kind for kind in kinds_with(Effect.NONE) if not OPCODES[kind].regions)
+
+
+class _Operand(Generic[T]):
+    """Reads the operand that an op's opcode calls by this attribute's name."""
+
+    def __init__(self, unpack: Callable[[tuple[Value, ...]], T]) -> None:
+        self._unpack = unpack
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, op: Any, owner: type) -> T:
+        if op is None or self._name not in (found := positions(op.kind, len(op.operands)) or {}):
+            raise AttributeError(f"`{op and op.kind}` has no operand called {self._name}")
+        return self._unpack(op.operands[found[self._name]])
+
+
+def _one() -> _Operand[Value]:
+    return _Operand(lambda values: values[0])
+
+
+def _several() -> _Operand[tuple[Value, ...]]:
+    return _Operand(tuple)
+
+
+class _NamedOperands:
+    __slots__ = ()
+
+    source, x, y, acc, condition, table, codes, part = (_one() for _ in range(8))
+    memory, offset, offsets, mask, padding, tile = (_one() for _ in range(6))
+    index, limit, divisor, quotient, start, stop, step = (_one() for _ in range(7))
+    strides, rooms, indices, tiles, identities, scales, details, initial = (_several() for _ in range(8))
 
 
 class Type(NamedTuple):
@@ -73,7 +67,9 @@ class Type(NamedTuple):
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Value:
+class Value(_NamedOperands):
+    """It reads as the op that makes it, if any: `value.kind`, `value.source`."""
+
     type: Type
     block: Block
     op: Op | None = None
@@ -106,12 +102,12 @@ class Value:
     def constant(self) -> Any:
         """The Python number that every element is known to equal, or None."""
         if self.kind == "broadcast":
-            return self.operands[0].constant
+            return self.source.constant
         return self.attrs["value"].item() if self.kind == "const" and not self.shape else None
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Op:
+class Op(_NamedOperands):
     kind: str
     operands: tuple[Value, ...]
     attrs: dict[str, Any]
@@ -123,6 +119,10 @@ class Op:
     def result(self) -> Value:
         (only,) = self.results
         return only
+
+    @property
+    def bounds(self) -> tuple[Value, Value, Value]:
+        return self.start, self.stop, self.step
 
     @property
     def is_pure_scalar(self) -> bool:
@@ -186,7 +186,19 @@ class Kernel:
 
     def sites(self) -> list[Op]:
         """The ops that call back to the host, in the order in which compiled code numbers them."""
-        return [op for op in self.walk() if op.kind in ("check", "print")]
+        return [op for op in self.walk() if OPCODES[op.kind].effect is Effect.REPORT]
+
+
+def owners(kernel: Kernel) -> dict[Block, Op]:
+    """The op that each region belongs to."""
+    return {region: op for op in kernel.walk() for region in op.regions}
+
+
+def without_shape_ops(value: Value) -> Value:
+    """The value whose elements this one rearranges."""
+    while value.kind in SHAPE_OPS:
+        value = value.source
+    return value
 
 
 class Window(NamedTuple):
@@ -197,9 +209,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> Window:
-        memory, offset, *rest = op.operands[:-1] if op.kind == "store" else op.operands
-        rank = len(rest) // 2
-        return cls(memory, offset, tuple(rest[:rank]), tuple(rest[rank:]))
+        return cls(op.memory, op.offset, op.strides, op.rooms)
 
     @property
     def operands(self) -> tuple[Value, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tegula.compiler import dtypes, ir, semantics
+from tegula.compiler import dtypes, ir, opcodes, semantics
 from tegula.compiler.errors import TileInternalError
 from tegula.compiler.ir import Block, Op, Type, Value
 
@@ -40,6 +40,9 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 def _well_typed(op: Op) -> bool:
+    positions = opcodes.positions(op.kind, len(op.operands))
+    if positions is None or len(op.regions) != opcodes.OPCODES[op.kind].regions:
+        return False
     if op.kind in semantics.ELEMENTWISE:
         return _elementwise_well_typed(op)
     if op.regions:
@@ -51,33 +54,30 @@ def _well_typed(op: Op) -> bool:
                 (op.attrs["value"].dtype, op.attrs["value"].shape) == (op.result.dtype.numpy, op.result.shape)
             )
         case "broadcast":
-            pairs = zip(operands[0].shape, op.result.shape, strict=False)
-            return len(operands[0].shape) in (0, len(op.result.shape)) and all(a in (1, b) for a, b in pairs)
+            pairs = zip(op.source.shape, op.result.shape, strict=False)
+            return len(op.source.shape) in (0, len(op.result.shape)) and all(a in (1, b) for a, b in pairs)
         case "reshape":
-            return operands[0].size == op.result.size
+            return op.source.size == op.result.size
         case "permute":
-            return op.result.shape == tuple(operands[0].shape[axis] for axis in op.attrs["axes"])
+            return op.result.shape == tuple(op.source.shape[axis] for axis in op.attrs["axes"])
         case "extract" | "insert":
-            places = operands[1 if op.kind == "extract" else 2 :]
-            return _types(places) == [_ADDRESS] * len(operands[0].shape)
+            return _types(op.indices) == [_ADDRESS] * len(op.source.shape)
         case "cat":
             return sum(part.size for part in operands) == op.result.size
         case "materialize":
-            return operands[0].type == op.result.type
+            return op.source.type == op.result.type
         case "repack":
-            return operands[0].size * operands[0].dtype.itemsize == op.result.size * op.result.dtype.itemsize
+            return op.source.size * op.source.dtype.itemsize == op.result.size * op.result.dtype.itemsize
         case "lookup":
-            return operands[0].shape == (16,) and op.result.type == (
-                operands[0].dtype,
-                operands[1].shape,
-                False,
-            )
+            return op.table.shape == (16,) and op.result.type == Type(op.table.dtype, op.codes.shape)
         case "mma" | "mma_scaled":
-            x, y, acc = (operand.shape for operand in operands[:3])
+            x, y, acc = op.x.shape, op.y.shape, op.acc.shape
+            if len(op.scales) != 2 * (op.kind == "mma_scaled"):
+                return False
             return x[-1] == y[-2] and x[:-2] == y[:-2] and acc == (*x[:-1], y[-1]) == op.result.shape
         case "load" | "store":
             window = ir.Window.of(op)
-            tile = op.result if op.kind == "load" else operands[-1]
+            tile = op.result if op.kind == "load" else op.tile
             geometry = [_ADDRESS] * (1 + 2 * len(tile.shape))
             return _types(window.operands) == [Type(tile.dtype, is_memory=True), *geometry]
         case "gather" | "scatter" | "atomic":
@@ -88,11 +88,11 @@ def _well_typed(op: Op) -> bool:
             return _types(operands) == [_FLAG] + [_ADDRESS] * (len(operands) - 1)
         case "check_index":
             return all(operand.dtype.is_integer and not operand.shape for operand in operands)
-    return op.kind in ("iota", "bid", "num_blocks", "memory_at", "prefetch", "fence", "print")
+    return op.kind != "check_divisor"
 
 
 def _elementwise_well_typed(op: Op) -> bool:
-    inputs = op.operands[1:] if op.kind == "select" else op.operands
+    inputs = (op.x, op.y) if op.kind == "select" else op.operands
     if any(operand.shape != op.result.shape for operand in op.operands) or len(set(_types(inputs))) != 1:
         return False
     source, result = inputs[0].dtype, op.result.dtype
@@ -116,4 +116,4 @@ def _regions_well_typed(op: Op) -> bool:
         case "while":
             return operands == yielded == [_FLAG, *results] and params == results
     scalars = [Type(result.dtype) for result in results]
-    return op.kind in ("reduce", "scan") and params == scalars * 2 and yielded == scalars
+    return params == scalars * 2 and yielded == scalars

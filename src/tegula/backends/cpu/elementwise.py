@@ -26,14 +26,14 @@ def constant(code: Function, values: semantics.Array, dtype: DType) -> Val:
 def apply(op: ir.Op, operands: Sequence[Val], target: Target) -> Val:
     kind, x = op.kind, operands[0]
     if kind == "cast":
-        return cast(x, op.operands[0].dtype, op.result.dtype, target)
+        return cast(x, op.source.dtype, op.result.dtype, target)
     if kind == "bitcast":
         ty = register_type(op.result.dtype)
         return from_memory(to_memory(x).view(memory_type(ty)), ty)
     if kind in semantics.TRANSCENDENTALS:
         return transcendental.evaluate(kind, *operands)
     if kind in ("floordiv", "ceildiv", "mod") and x.ty.kind != "f":
-        return divide(kind, x, operands[1], op.operands[1].constant)
+        return divide(kind, x, operands[1], op.y.constant)
     return OPERATIONS[kind](*operands)
 
 

@@ -11,7 +11,7 @@ from tegula.backends.cpu.loops import Span
 from tegula.backends.cpu.memory import CACHE_LINE, Window
 from tegula.backends.cpu.product import Lookahead, Product, each_matrix
 from tegula.backends.cpu.tiles import Source, Tiles
-from tegula.compiler.ir import SHAPE_OPS, Op, Value
+from tegula.compiler.ir import Op, Value, without_shape_ops
 
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
@@ -51,7 +51,7 @@ def _register_block(product: Product, lanes: int) -> tuple[int, int]:
 
 
 def _is_constant(value: Value) -> bool:
-    return _is_constant(value.operands[0]) if value.kind in SHAPE_OPS else value.kind == "const"
+    return without_shape_ops(value).kind == "const"
 
 
 def _sums_from_zero(

@@ -130,7 +130,9 @@ def reshaped(indices: Indices, shape: ir.Shape, source: ir.Shape) -> Indices:
 
 def source_indices(op: ir.Op, indices: Indices, places: Sequence[Index] = ()) -> Indices:
     """What an op reads of its tile operands for the elements at `indices` of its result."""
-    source, shape = op.operands[0].shape, op.result.shape
+    if op.kind not in ir.SHAPE_OPS and op.kind != "repack":
+        return indices
+    source, shape = op.source.shape, op.result.shape
     match op.kind:
         case "broadcast":
             return tuple(index if size > 1 else ZERO for size, index in zip(source, indices, strict=False))
@@ -141,9 +143,7 @@ def source_indices(op: ir.Op, indices: Indices, places: Sequence[Index] = ()) ->
         case "extract":
             rows = zip(indices, places or [ZERO] * len(shape), shape, strict=True)
             return tuple(index.plus(place.times(size)) for index, place, size in rows)
-        case "repack":
-            ratio, last = source[-1] // shape[-1], indices[-1].times(source[-1] // shape[-1])
-            each = [lane for lane in range(lane_count(indices)) for _ in range(ratio)]
-            *outer, last = (index.picked(each) for index in (*indices[:-1], last))
-            return (*outer, last.plus([place % ratio for place in range(len(each))]))
-    return indices
+    ratio, last = source[-1] // shape[-1], indices[-1].times(source[-1] // shape[-1])
+    each = [lane for lane in range(lane_count(indices)) for _ in range(ratio)]
+    *outer, last = (index.picked(each) for index in (*indices[:-1], last))
+    return (*outer, last.plus([place % ratio for place in range(len(each))]))

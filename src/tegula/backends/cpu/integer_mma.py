@@ -30,12 +30,11 @@ Quads = Callable[[Index, Index, int], list[Val]]
 
 
 def applies(op: Op) -> bool:
-    x = op.operands[0]
-    return x.dtype.is_integer and x.shape[-1] % _QUAD == 0
+    return op.x.dtype.is_integer and op.x.shape[-1] % _QUAD == 0
 
 
 def lower(tiles: Tiles, op: Op, result: Window) -> None:
-    dot = instructions.choose_dot(tiles.target, value_range(op.operands[0]), value_range(op.operands[1]))
+    dot = instructions.choose_dot(tiles.target, value_range(op.x), value_range(op.y))
     each_matrix(tiles, op, result, lambda product: _Multiplication(product, dot).emit())
 
 
@@ -43,7 +42,7 @@ class _Multiplication:
     def __init__(self, product: Product, dot: Dot) -> None:
         self.product, self.dot, self.tiles = product, dot, product.tiles
         self.lanes = self.tiles.target.lanes()
-        self.scales = product.op.operands[3:]
+        self.scales = product.op.scales
         self.group = (
             product.depth // self.scales[0].shape[-1]
             if self.scales

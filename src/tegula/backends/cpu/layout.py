@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tegula.backends.cpu.index import ZERO, Index, Indices, UnevenLanes, along, lane_count, source_indices
 from tegula.backends.cpu.memory import dense_strides
-from tegula.backends.cpu.plan import READS_MEMORY, StoragePlan
+from tegula.backends.cpu.plan import StoragePlan
 from tegula.compiler import dtypes, ir, semantics
 from tegula.compiler.ir import Value
 
@@ -26,29 +26,27 @@ def sources(plan: StoragePlan, value: Value, indices: Indices) -> Iterator[tuple
         if item in seen or not value.shape:
             continue
         seen.add(item)
-        if value in plan.stored or value.kind in READS_MEMORY:
+        if value in plan.stored or value.kind in ir.READS:
             yield item
         elif value.op is not None and value.operands:
             inner = source_indices(value.op, indices)
-            pending += [
-                (x, inner) for x in (value.operands[1:] if value.kind == "lookup" else value.operands)
-            ]
+            pending += [(x, inner) for x in ([value.codes] if value.kind == "lookup" else value.operands)]
 
 
 def is_plain(plan: StoragePlan, value: Value) -> bool:
     """Whether reading `value` is just reading memory."""
     while plan.is_fused(value) and value.kind in ir.SHAPE_OPS:
-        value = value.operands[0]
+        value = value.source
     return not plan.is_fused(value) or value.kind == "load"
 
 
 def memory_steps(source: Value, indices: Indices, is_stored: bool) -> Steps | None:
     """Each lane's distance in memory from the first, if it is a constant."""
     if source.kind == "gather" and not is_stored:
-        return lane_steps(source.operands[1], indices)
+        return lane_steps(source.offsets, indices)
     strides: list[int | None] = list(dense_strides(source.shape))
-    if source.op is not None and not is_stored:
-        strides = [stride.constant for stride in ir.Window.of(source.op).strides]
+    if not is_stored:
+        strides = [stride.constant for stride in source.strides]
     total = ZERO
     for index, stride in zip(indices, strides, strict=True):
         if stride is None and not index.is_uniform:
@@ -62,7 +60,7 @@ def cheapest_axis(plan: StoragePlan, value: Value, preferred: int, lanes: int, *
 
     def scattered(axis: int) -> int:
         indices = along(origin(value), axis, min(lanes, value.shape[axis]))
-        if fresh and value.kind in READS_MEMORY:
+        if fresh and value.kind in ir.READS:
             found = [memory_steps(value, indices, False)]
         else:
             inner = source_indices(value.op, indices) if fresh and value.op and value.operands else indices
@@ -89,14 +87,14 @@ def lane_steps(offsets: Value, indices: Indices) -> Steps | None:
         is_linear = op.kind in ("add", "sub", "mul", "cast") and value.dtype in (dtypes.int32, dtypes.int64)
         if not is_linear and op.kind not in ir.SHAPE_OPS:
             return (0,) * count if is_uniform(value, indices) else None
-        places = [place.constant for place in op.operands[1:]] if op.kind == "extract" else []
+        places = [place.constant for place in op.indices] if op.kind == "extract" else []
         if None in places:
             return None
         try:
             inner = source_indices(op, indices, [Index((place,)) for place in places])
         except UnevenLanes:
             return None
-        found = [steps_of(x, inner) for x in (op.operands if is_linear else op.operands[:1])]
+        found = [steps_of(x, inner) for x in (op.operands if is_linear else [op.source])]
         steps = [each * (count // len(each)) for each in found if each is not None]
         return _combined(op, steps) if len(steps) == len(found) else None
 

@@ -24,7 +24,7 @@ class Product:
 
     def __init__(self, tiles: Tiles, op: Op, result: Window, batch: Sequence[Index]) -> None:
         self.tiles, self.code, self.op, self.result, self.batch = tiles, tiles.code, op, result, tuple(batch)
-        self.x, self.y, self.acc = op.operands[:3]
+        self.x, self.y, self.acc = op.x, op.y, op.acc
         (self.rows, self.depth), self.columns = self.x.shape[-2:], self.y.shape[-1]
         self.needed_rows, self.needed_columns = tiles.needs(op.result)[-2:]
         self.in_registers = tiles.is_small(op.result.shape, result.element)
@@ -69,7 +69,7 @@ class Product:
         if self.is_plain(value) and element.bits == own.bits:
             return self.matrix(value)
         if self._is_gathered_by_rows(value) and element.bits == own.bits:
-            return self.matrix(value) if value.operands[2].constant is True else self._masked_rows(value)
+            return self.matrix(value) if value.mask.constant is True else self._masked_rows(value)
         shape, read = value.shape[-2:], self.matrix(value)
         buffer = self.tiles.allocate(element, shape)
         axis, cost = self.cheapest_axis(value), self.tiles.plan.cost(value)
@@ -132,7 +132,7 @@ class Product:
         indices = along(layout.origin(value), axis % len(value.shape), size)
         while value.op is not None and value.kind in ("cast", "permute", "reshape") and _keeps_zero(value):
             indices = source_indices(value.op, indices)
-            value = value.operands[0]
+            value = value.source
         moving = [place for place, index in enumerate(indices) if not index.is_uniform]
         if value.op is None or value.kind != "load" or len(moving) != 1 or value.shape[moving[0]] != size:
             return None
@@ -151,7 +151,7 @@ class Product:
 
 
 def _keeps_zero(value: Value) -> bool:
-    return "e8m0" not in value.dtype.name + value.operands[0].dtype.name
+    return "e8m0" not in value.dtype.name + value.source.dtype.name
 
 
 def each_matrix(tiles: Tiles, op: Op, result: Window, body: Callable[[Product], None]) -> None:

@@ -145,14 +145,14 @@ class Tiles:
         ]
 
     def _view(self, op: Op, indices: Indices) -> Val:
-        source, shape = op.operands[0], op.result.shape
+        source, shape = op.source, op.result.shape
         if op.kind == "reshape" and source in self.buffers:
             return self.dense(self.buffers[source].pointer, op.result).read(indices)
-        places = self.places(source.shape, shape, op.operands[1:]) if op.kind == "extract" else ()
+        places = self.places(source.shape, shape, op.indices) if op.kind == "extract" else ()
         return self.at(source, source_indices(op, indices, places))
 
     def _repack(self, op: Op, indices: Indices) -> Val:
-        return self.source(op.operands[0])(source_indices(op, indices)).view(register_type(op.result.dtype))
+        return self.source(op.source)(source_indices(op, indices)).view(register_type(op.result.dtype))
 
     def _const(self, op: Op, indices: Indices) -> Val:
         values, dtype = op.attrs["value"], op.result.dtype
@@ -177,7 +177,7 @@ class Tiles:
         stored = memory_type(element).of(lane_count(indices))
 
         def padding() -> Val:
-            return to_memory(self.source(op.operands[3])(indices))
+            return to_memory(self.source(op.padding)(indices))
 
         def scattered(pointers: Val, mask: Val, is_rare: bool) -> Val:
             if is_rare:
@@ -196,7 +196,7 @@ class Tiles:
         absent: Callable[[], Result],
     ) -> Result:
         """A gather or scatter. Lanes that are neighbours in memory and all present take one instruction."""
-        base, offsets, flags = op.operands[:3]
+        base, offsets, flags = op.memory, op.offsets, op.mask
         element, count = memory_type(register_type(base.dtype)), lane_count(indices)
         mask = self.source(flags)(indices)
 

@@ -24,8 +24,7 @@ from tegula.compiler.dtypes import DType
 from tegula.compiler.errors import Location
 from tegula.compiler.ir import Block, Op, Value
 
-_IGNORED = ("prefetch", "assume")
-_NEEDS_SOUND_CHECKS = memory.ACCESSES | {"memory_at", "print", "if", "for", "while"}
+_NEEDS_SOUND_CHECKS = ir.ACCESSES | {"memory_at", "print", "if", "for", "while"}
 
 
 def _origin(location: Location | None) -> str:
@@ -42,9 +41,8 @@ def _plain_function(region: Block) -> str | None:
         return None
     if set(result.operands) == {a, b}:
         return {"add": "add_up", "max": "greater", "min": "lesser"}.get(result.kind)
-    if result.kind == "select" and result.operands[0].kind == "lt" and result.operands[1:] == (b, a):
-        low, high = result.operands[0].operands
-        return {(a, b): "greater", (b, a): "lesser"}.get((low, high))
+    if result.kind == "select" and result.condition.kind == "lt" and (result.x, result.y) == (b, a):
+        return {(a, b): "greater", (b, a): "lesser"}.get((result.condition.x, result.condition.y))
     return None
 
 
@@ -69,18 +67,21 @@ class Lowering:
 
     def _block(self, block: Block) -> list[Tile]:
         for op in block.ops:
-            if op.kind in _IGNORED or (op.kind == "check" and op not in self._faults.sites):
+            if op.kind in ir.HINTS or (op.kind == "check" and op not in self._faults.sites):
                 continue
             if block is self.kernel.body and op.kind in _NEEDS_SOUND_CHECKS:
                 self._faults.settle()
             self.code.origin = _origin(op.location)
-            if op.kind in memory.ACCESSES:
+            if op.kind in ir.ACCESSES:
                 self._barriers.before(self.code, op)
-            found = self._op(op, [self.tiles[operand] for operand in op.operands])
+            found = self._op(op, self._all(op.operands))
             self.tiles.update(
                 zip(op.results, [found] if isinstance(found, Tile) else found or (), strict=True)
             )
-        return [self.tiles[result] for result in block.results]
+        return self._all(block.results)
+
+    def _all(self, values: Sequence[Value]) -> list[Tile]:
+        return [self.tiles[value] for value in values]
 
     def _op(self, op: Op, operands: list[Tile]) -> Tile | Sequence[Tile] | None:
         code, x = self.code, next(iter(operands), Tile("", dtypes.bool_))
@@ -100,9 +101,9 @@ class Lowering:
             case "permute":
                 return shapes.permute(code, x, op.attrs["axes"])
             case "extract":
-                return shapes.extract(code, x, operands[1:], op.result.shape)
+                return shapes.extract(code, x, self._all(op.indices), op.result.shape)
             case "insert":
-                return shapes.insert(code, x, operands[1], operands[2:])
+                return shapes.insert(code, x, self.tiles[op.part], self._all(op.indices))
             case "cat":
                 return shapes.cat(code, operands, op.attrs["axis"])
             case "materialize":
@@ -133,42 +134,42 @@ class Lowering:
 
     def _lookup(self, op: Op, table: Tile, codes: Tile) -> Tile:
         places = apply(self.code, "and", cast(self.code, codes, dtypes.int32), 15)
-        if address := self._tables.get(op.operands[0]):
+        if address := self._tables.get(op.table):
             return memory.load(self.code, memory.moved(self.code, address, places), None, table)
         return shapes.pick(self.code, table, places)
 
     def _narrowed(self, value: Value, dtype: DType) -> Tile:
         """Rearranges the narrow floats themselves, so that Triton can feed a load straight to a dot."""
         if value.kind != "cast" and value.op is not None:
-            rest = (self.tiles[operand] for operand in value.operands[1:])
-            tile = self._op(value.op, [self._narrowed(value.operands[0], dtype), *rest])
+            rest = self._all(value.indices) if value.kind == "extract" else []
+            tile = self._op(value.op, [self._narrowed(value.source, dtype), *rest])
             assert isinstance(tile, Tile)
             return tile
-        source = self.tiles[value.operands[0]]
+        source = self.tiles[value.source]
         return source if source.dtype is dtype else cast(self.code, self.tiles[value], dtype)
 
     def _mma(self, op: Op, x: Tile, y: Tile, acc: Tile) -> Tile:
         if not acc.dtype.is_float:
             return products.integer_product(self.code, op, x, y, acc)
         if (dtype := products.operand_dtype(op)) is not x.dtype:
-            x, y = (self._narrowed(operand, dtype) for operand in op.operands[:2])
+            x, y = (self._narrowed(operand, dtype) for operand in (op.x, op.y))
         return products.float_product(self.code, x, y, acc)
 
     def _reduce(self, op: Op, *operands: Tile) -> list[Tile]:
         """Scans too. Triton has no identity, but meeting one is how a maximum gets rid of NaN."""
-        region, count = op.regions[0], len(op.results)
+        region, sources, identities = op.regions[0], self._all(op.tiles), self._all(op.identities)
 
         def after_identities(tiles: Sequence[Tile]) -> list[Tile]:
-            self.tiles.update(zip(region.params, [*operands[count:], *tiles], strict=True))
+            self.tiles.update(zip(region.params, [*identities, *tiles], strict=True))
             return [dataclasses.replace(x, shape=tiles[0].shape) for x in self._block(region)]
 
         if function := _plain_function(region):
-            return after_identities(self._fold(op, operands[:count], operands[count:], function, []))
+            return after_identities(self._fold(op, sources, identities, function, []))
         # Scalars that the region takes from outside travel through it as further tiles.
         inputs = dict.fromkeys([*(x for inner in region.ops for x in inner.operands), *region.results])
         outer = [x for x in inputs if x.block is not region and self.tiles[x].number is None]
-        tiles = after_identities(operands[:count])
-        return self._fold(op, tiles, operands[count:], self._function(region, outer), outer)
+        tiles = after_identities(sources)
+        return self._fold(op, tiles, identities, self._function(region, outer), outer)
 
     def _fold(
         self, op: Op, tiles: Sequence[Tile], identities: Sequence[Tile], function: str, outer: Sequence[Value]
@@ -223,8 +224,9 @@ class Lowering:
         return memory.load(self.code, address, self._mask(flags), padding, is_volatile=self._is_ordered)
 
     def _store(self, op: Op, *operands: Tile) -> None:
-        address, flags = memory.window(self.code, operands[-1].shape, *operands[:-1])
-        memory.store(self.code, address, self._mask(flags), operands[-1])
+        *window, tile = operands
+        address, flags = memory.window(self.code, tile.shape, *window)
+        memory.store(self.code, address, self._mask(flags), tile)
 
     def _gather(self, op: Op, array: Tile, offsets: Tile, mask: Tile, padding: Tile) -> Tile:
         return memory.load(

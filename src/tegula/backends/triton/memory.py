@@ -19,8 +19,6 @@ from tegula.backends.triton.tiles import (
 from tegula.compiler import dtypes, effects, ir
 from tegula.compiler.ir import Op, Shape, Value
 
-ACCESSES = ir.WRITES | {"load", "gather"}
-
 
 class Barriers:
     """A block's threads run apart, so two accesses to one array need a barrier unless both only read."""
@@ -34,8 +32,8 @@ class Barriers:
         return frozenset(
             (None if self._kernel.overlapping else array, op.kind in ir.WRITES)
             for op in ops
-            if op.kind in ACCESSES
-            for array in effects.origins(self._kernel, op.operands[0])
+            if op.kind in ir.ACCESSES
+            for array in effects.origins(self._kernel, op.memory)
         )
 
     def before(self, code: TritonWriter, op: Op) -> None:

@@ -29,16 +29,16 @@ _MOST_OUTER_PRODUCTS = 1 << 14
 def narrow_origin(value: Value) -> Value | None:
     """The narrow floats of which `value` is a widened and rearranged copy."""
     while value.kind in ir.SHAPE_OPS or value.kind == "materialize":
-        value = value.operands[0]
-    is_widened = value.kind == "cast" and value.operands[0].dtype in _TENSOR_CORE_TYPES
-    return value.operands[0] if is_widened else None
+        value = value.source
+    is_widened = value.kind == "cast" and value.source.dtype in _TENSOR_CORE_TYPES
+    return value.source if is_widened else None
 
 
 def operand_dtype(op: ir.Op) -> DType:
     """The narrowest type that holds both operands of a float product exactly."""
-    origins = [narrow_origin(operand) for operand in op.operands[:2]]
+    origins = [narrow_origin(operand) for operand in (op.x, op.y)]
     left, right = (_TENSOR_CORE_TYPES[origin.dtype] if origin else None for origin in origins)
-    return left if left is not None and left is right else op.operands[0].dtype
+    return left if left is not None and left is right else op.x.dtype
 
 
 def _is_thin(x: Tile, y: Tile) -> bool:
@@ -101,7 +101,7 @@ def integer_product(code: TritonWriter, op: ir.Op, x: Tile, y: Tile, acc: Tile) 
     if _is_thin(x, y):
         return _by_summing(code, x, y, acc)
     zero = constant(0, dtypes.int32, acc.shape)
-    lefts, rights = _digits(code, x, op.operands[0]), _digits(code, y, op.operands[1])
+    lefts, rights = _digits(code, x, op.x), _digits(code, y, op.y)
     for power in range(len(lefts) + len(rights) - 1):
         total = zero if power else acc
         for place, left in enumerate(lefts):

@@ -76,7 +76,7 @@ class Faults:
 
 
 def detail_count(sites: Sequence[Op]) -> int:
-    return max((len(site.operands) - 1 for site in sites if site.kind == "check"), default=0)
+    return max((len(site.details) for site in sites if site.kind == "check"), default=0)
 
 
 def read_failure(sites: Sequence[Op], words: Array) -> tuple[int, TileError] | None:
@@ -85,7 +85,7 @@ def read_failure(sites: Sequence[Op], words: Array) -> tuple[int, TileError] | N
         return None
     halves = words.astype(np.uint32)
     site = sites[halves[0] - 1]
-    details = halves[1 : 2 * len(site.operands) - 1].view(np.int64)
+    details = halves[1 : 2 * len(site.details) + 1].view(np.int64)
     return int(words[0] >> 32), site.attrs["site"].failure(details.tolist())
 
 

@@ -66,16 +66,16 @@ class Source:
 def generate(kernel: ir.Kernel, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
     code, kernel = TritonWriter(vendor), transposed.for_tensor_cores(kernel)
-    on_host = set(host_checks.find(kernel))
-    sites = tuple(op for op in kernel.body.walk() if op.kind in ("check", "print") and op not in on_host)
-    lists = {op.operands[0] for op in kernel.walk() if op.kind == "memory_at"}
+    reporting = set(kernel.sites()).difference(host_checks.find(kernel))
+    sites = tuple(op for op in kernel.body.walk() if op in reporting)
+    lists = {op.memory for op in kernel.walk() if op.kind == "memory_at"}
     parameters, tiles = [], []
     for slot, value in enumerate(kernel.entry.params):
         name, is_memory = f"{'array' if value.type.is_memory else 'arg'}{slot}", value.type.is_memory
         parameters.append(Parameter(name, dtypes.int64 if value in lists else value.dtype, is_memory, slot))
         is_flag = value.dtype is dtypes.bool_ and not is_memory
         tiles.append(Tile(f"({name} != 0)" if is_flag else name, value.dtype))
-    dots = [op for op in kernel.body.walk() if op.kind.startswith("mma") and min(op.result.shape[-2:]) > 1]
+    dots = [op for op in kernel.body.walk() if op.kind in ir.PRODUCTS and min(op.result.shape[-2:]) > 1]
     _number_blocks(code, kernel, in_bands=bool(dots))
     lowering = Lowering(kernel, code, sites, tiles)
     lowering.run()
@@ -150,8 +150,8 @@ def _warps(kernel: ir.Kernel, dots: list[ir.Op]) -> int:
 
 def _dot_bytes(dots: list[ir.Op]) -> int:
     sizes = (
-        sum(map(_elements, op.operands[:2]))
-        * (products.operand_dtype(op).itemsize if op.operands[0].dtype.is_float else 1)
+        (_elements(op.x) + _elements(op.y))
+        * (products.operand_dtype(op).itemsize if op.x.dtype.is_float else 1)
         for op in dots
     )
     return max(sizes, default=0)

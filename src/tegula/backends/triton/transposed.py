@@ -17,8 +17,8 @@ def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
     for op in ops:
         if op.kind == "mma" or (op.kind != "permute" and not fed.isdisjoint(op.operands)):
             fed.update(op.results)
-    left, right = (sum(op.kind == "mma" and op.operands[side] in fed for op in ops) for side in (0, 1))
-    if right <= left or not all(map(_can_reverse, ops)):
+    gain = sum((op.y in fed) - (op.x in fed) for op in ops if op.kind == "mma")
+    if gain <= 0 or not all(map(_can_reverse, ops)):
         return kernel
     body = _reversed_block(kernel.body, kernel.entry, {})
     return ir.Kernel(kernel.name, kernel.entry, kernel.guard, body, kernel.overlapping)
@@ -26,7 +26,7 @@ def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
 
 def _can_reverse(op: Op) -> bool:
     if op.kind == "reshape":
-        before, after = ([size for size in x.shape if size > 1] for x in (op.operands[0], op.result))
+        before, after = ([size for size in x.shape if size > 1] for x in (op.source, op.result))
         return before == after
     return len(op.result.shape) == 2 if op.kind == "mma" else op.kind not in ("mma_scaled", "print")
 
@@ -48,18 +48,17 @@ def _reversed_block(block: Block, parent: Block, copies: dict[Value, Value]) -> 
 
 
 def _reversed_operands(op: Op) -> tuple[Value, ...]:
-    operands = op.operands
     match op.kind:
         case "mma":
-            return operands[1], operands[0], operands[2]
-        case "extract" | "insert":
-            tiles = 1 if op.kind == "extract" else 2
-            return operands[:tiles] + operands[tiles:][::-1]
+            return op.y, op.x, op.acc
+        case "extract":
+            return op.source, *op.indices[::-1]
+        case "insert":
+            return op.source, op.part, *op.indices[::-1]
         case "load" | "store":
-            window = ir.Window.of(op)
-            turned = window._replace(strides=window.strides[::-1], rooms=window.rooms[::-1]).operands
-            return turned + operands[len(turned) :]
-    return operands
+            window = op.memory, op.offset, *op.strides[::-1], *op.rooms[::-1]
+            return (*window, op.tile) if op.kind == "store" else window
+    return op.operands
 
 
 def _reversed_attrs(op: Op) -> dict[str, object]:
@@ -69,5 +68,5 @@ def _reversed_attrs(op: Op) -> dict[str, object]:
         case "permute":
             return {"axes": tuple(len(op.result.shape) - 1 - axis for axis in op.attrs["axes"][::-1])}
         case "cat" | "reduce" | "scan":
-            return {"axis": len(op.operands[0].shape) - 1 - op.attrs["axis"]}
+            return {"axis": len(op.tiles[0].shape) - 1 - op.attrs["axis"]}
     return {}

@@ -67,7 +67,7 @@ class Arrays:
         written = effects.written_memory(self._kernel)
         # Only atomic accesses are sure to see what another workgroup wrote.
         is_ordered = any(op.kind == "fence" for op in ops)
-        atomic = {op.operands[0].dtype for op in ops if op.kind == "atomic"}
+        atomic = {op.memory.dtype for op in ops if op.kind == "atomic"}
         has_halves = (
             self._code.target.float16 and not is_ordered and self._stores_only_rounded_halves(written)
         )
@@ -82,12 +82,9 @@ class Arrays:
     def _stores_only_rounded_halves(self, written: set[Value]) -> bool:
         """Storing an `f16` needs no atomics, but it cannot be made from bits, so it could alter a NaN."""
         for op in self._kernel.body.walk():
-            if op.kind in (*ir.WRITES, "load", "gather") and op.operands[0].dtype is dtypes.float16:
-                value = op.operands[-1]
-                while value.kind in ir.SHAPE_OPS:
-                    value = value.operands[0]
-                is_fine = op.kind in ("store", "scatter") and value.kind == "cast"
-                if not (is_fine or written.isdisjoint(self._params(op.operands[0]))):
+            if op.kind in ir.ACCESSES and op.memory.dtype is dtypes.float16:
+                is_fine = op.kind in ("store", "scatter") and ir.without_shape_ops(op.tile).kind == "cast"
+                if not (is_fine or written.isdisjoint(self._params(op.memory))):
                     return False
         return True
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from tegula.backends.wgpu.terms import word_count
 from tegula.compiler import ir
 from tegula.compiler.demand import matching_axes
-from tegula.compiler.ir import Op, Shape, Value
+from tegula.compiler.ir import PRODUCTS, Op, Shape, Value
 
-PRODUCTS = ("mma", "mma_scaled")
 STAGE_WORDS = 2304
 """Workgroup memory for the operands of a product, or for the partial results of a reduction."""
 
@@ -62,9 +61,9 @@ def layout_of(shape: Shape, threads: int) -> Layout:
 def thread_count(kernel: ir.Kernel, most: int) -> int:
     def useful(op: Op) -> int:
         if op.kind in PRODUCTS:
-            return max(op.result.size // 4, op.result.size * op.operands[0].shape[-1] // _WORK_A_THREAD)
+            return max(op.result.size // 4, op.result.size * op.x.shape[-1] // _WORK_A_THREAD)
         if op.kind in ("reduce", "scan"):
-            return max(op.results[0].size, op.operands[0].size // 8)
+            return max(op.results[0].size, op.tiles[0].size // 8)
         if op.kind in ir.WRITES or op.regions:
             return max((value.size for value in (*op.operands, *op.results)), default=1)
         return 1
@@ -83,25 +82,25 @@ def underlying_load(value: Value, axis: int) -> tuple[Op, int] | None:
         if value.kind == "permute":
             axis = value.attrs["axes"][axis]
         elif value.kind == "reshape":
-            sources = matching_axes(value.shape, value.operands[0].shape)
+            sources = matching_axes(value.shape, value.source.shape)
             if axis not in sources:
                 return None
             axis = sources[axis]
         elif value.kind != "cast":
             return None
-        value = value.operands[0]
+        value = value.source
     return None if value.op is None else (value.op, axis)
 
 
 def is_contiguous(value: Value, axis: int) -> bool:
     found = underlying_load(value, axis)
-    return found is not None and ir.Window.of(found[0]).strides[found[1]].constant == 1
+    return found is not None and found[0].strides[found[1]].constant == 1
 
 
 def is_blocked(product: Op) -> bool:
     """Whether enough outputs share each operand for staging it in workgroup memory to pay."""
     rows, columns = product.result.shape[-2:]
-    is_shallow = product.operands[0].shape[-1] <= 2
+    is_shallow = product.x.shape[-1] <= 2
     return (
         min(rows, columns) >= _REGISTER_BLOCK and rows * columns >= _LEAST_BLOCKED_OUTPUTS and not is_shallow
     )
@@ -109,15 +108,13 @@ def is_blocked(product: Op) -> bool:
 
 def lanes_of(op: Op, threads: int) -> int:
     """How many threads share one output of a reduction or of a thin product, or one line of a scan."""
-    source = op.operands[0]
     if op.kind == "mma_scaled":
-        return min(_round_down(threads // op.result.size), _round_up(op.operands[3].shape[-1]))
+        return min(_round_down(threads // op.result.size), _round_up(op.scales[0].shape[-1]))
     if op.kind == "mma":
         # Elsewhere an output stays one chain in the order of K, so that it does not depend on the tile.
-        is_dot = is_contiguous(op.operands[1], len(source.shape) - 2)
-        return (
-            min(_round_down(threads // op.result.size), _round_down(source.shape[-1] // 4)) if is_dot else 1
-        )
+        is_dot = is_contiguous(op.y, len(op.x.shape) - 2)
+        return min(_round_down(threads // op.result.size), _round_down(op.x.shape[-1] // 4)) if is_dot else 1
+    source = op.tiles[0]
     length = source.shape[op.attrs["axis"]]
     room = STAGE_WORDS // (threads * sum(word_count(result.dtype) for result in op.results))
     lanes = min(_round_down(threads // (source.size // length)), _round_down(length // 2)) if room else 1

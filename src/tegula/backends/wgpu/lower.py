@@ -27,7 +27,7 @@ from tegula.compiler.semantics import Array
 LAUNCH, REPORT, SCRATCH, CONSTANTS, LOG = range(5)
 """The bindings before those of the arrays."""
 
-_IGNORED = ("assume", "prefetch", "const")
+_IGNORED = ir.HINTS | {"const"}
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class _Lowering:
     _mma_scaled = _mma
 
     def _store(self, op: Op) -> None:
-        tiles, window, tile = self.tiles, ir.Window.of(op), op.operands[-1]
+        tiles, window, tile = self.tiles, ir.Window.of(op), op.tile
         with self.barriers.phase(), tiles.each(tile.shape, [(room,) for room in window.rooms]) as index:
             offset, conditions = tiles.address(window, tile.shape, index)
             with self.code.when(*conditions):
@@ -186,7 +186,7 @@ class _Lowering:
 
     def _scatter(self, op: Op) -> None:
         tiles, (memory, *operands) = self.tiles, op.operands
-        with self.barriers.phase(), tiles.each(operands[0].shape) as index:
+        with self.barriers.phase(), tiles.each(op.tile.shape) as index:
             offset, mask, element = (tiles.element(operand, index) for operand in operands)
             with self.code.when(mask.text):
                 self.arrays.write(memory, tiles.scalar(memory), f"{offset}.x", element, may_collide=True)
@@ -265,7 +265,7 @@ class _Lowering:
 
     def _if(self, op: Op) -> None:
         variables, before, after = self._variables(op.results), self.barriers.pending, set()
-        for header, arm in zip((f"if {self.tiles.scalar(op.operands[0])}", "else"), op.regions, strict=True):
+        for header, arm in zip((f"if {self.tiles.scalar(op.condition)}", "else"), op.regions, strict=True):
             self.barriers.pending = set(before)
             with self.code.block(header, uniform=True):
                 self._run(arm)
@@ -282,12 +282,12 @@ class _Lowering:
             tiles.declare(param)
         self._assign(params, [row.initial for row in rows], variables)
         if op.kind == "for":
-            start, stop, step = map(tiles.scalar, op.operands[:3])
-            is_unit = op.operands[2].constant == 1
+            start, stop, step = map(tiles.scalar, op.bounds)
+            is_unit = op.step.constant == 1
             first = start < stop if is_unit else ((step > 0) & (start < stop)) | ((step < 0) & (stop < start))
             counter, go = Variable(start), Variable(first)
         else:
-            go = Variable(tiles.scalar(op.operands[0]))
+            go = Variable(tiles.scalar(op.condition))
         with self.code.block(f"while {go.name}", uniform=True), self.barriers.loop():
             self._read_back(params, variables)
             if op.kind == "for":

@@ -15,7 +15,7 @@ from tegula.backends.wgpu.index import Index, Place, flattened
 from tegula.backends.wgpu.reductions import Fold
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.backends.wgpu.tiles import Limit, Tiles, turns
-from tegula.compiler import dtypes, ir
+from tegula.compiler import dtypes
 from tegula.compiler.ir import Op, Value
 from tegula.compiler.ranges import value_range
 
@@ -29,11 +29,11 @@ def multiply(tiles: Tiles, op: Op) -> None:
 
 def _depth(tiles: Tiles, op: Op) -> Limit:
     """How much of K matters: beyond their arrays, both operands may be known to be zero."""
-    (x, y), rooms = op.operands[:2], []
+    x, y, rooms = op.x, op.y, []
     for found in (layout.underlying_load(x, len(x.shape) - 1), layout.underlying_load(y, len(y.shape) - 2)):
         if found is None or found[0].attrs["padding"] != 0 or op.kind == "mma_scaled":
             return x.shape[-1]
-        rooms.append(ir.Window.of(found[0]).rooms[found[1]])
+        rooms.append(found[0].rooms[found[1]])
     return tiles.limit(tuple(rooms), x.shape[-1])
 
 
@@ -86,9 +86,9 @@ def _thin(tiles: Tiles, op: Op) -> None:
 
 def _packed_dot(tiles: Tiles, op: Op, group: int) -> str | None:
     """The function that multiplies four bytes with four, if the operands' values allow one."""
-    if op.operands[0].dtype.is_float or group % 4 or not tiles.code.target.packed_dots:
+    if op.x.dtype.is_float or group % 4 or not tiles.code.target.packed_dots:
         return None
-    (a, b), (c, d) = map(value_range, op.operands[:2])
+    (a, b), (c, d) = value_range(op.x), value_range(op.y)
     if min(a, c) >= -128 and max(b, d) <= 127:
         return "dot4I8Packed"
     return "dot4U8Packed" if min(a, c) >= 0 and max(b, d) <= 255 else None
@@ -98,15 +98,15 @@ class _Blocked:
     """Side 0 is the rows and the left operand; side 1 is the columns and the right one."""
 
     def __init__(self, tiles: Tiles, op: Op) -> None:
-        self.tiles, self.code, self.op, self.scales = tiles, tiles.code, op, op.operands[3:]
-        self.sizes = op.result.shape[-2:]
+        self.tiles, self.code, self.op, self.scales = tiles, tiles.code, op, op.scales
+        self.factors, self.sizes = (op.x, op.y), op.result.shape[-2:]
         self.layout = spread = layout.layout_of(self.sizes, tiles.plan.threads)
         self.steps, self.counts = (spread.down, spread.across), spread.register_block
         self.spans = [step * count for step, count in zip(self.steps, self.counts, strict=True)]
         self.own = tiles.thread.divided(self.code, spread.across)
         self.limits = [*map(tiles.limit, tiles.demand.rooms(op.result)[-2:], self.sizes)]
         self.groups = self.scales[0].shape[-1] if self.scales else 1
-        self.group = op.operands[0].shape[-1] // self.groups
+        self.group = op.x.shape[-1] // self.groups
         self.dot = _packed_dot(tiles, op, self.group)
         self.packing = 4 if self.dot else 1
         self.sum_dtype = dtypes.int32 if self.scales else op.result.dtype
@@ -157,7 +157,7 @@ class _Blocked:
         # The accumulator is reached in a loop, so that what is fused into it is written once.
         block = code.var(f"array<{terms.type_name(result.dtype)}, {count}>()")
         with self._own_outputs() as (index, number):
-            code.line(f"{block}[{number}] = {tiles.element(self.op.operands[2], index)};")
+            code.line(f"{block}[{number}] = {tiles.element(self.op.acc, index)};")
         totals = [Variable(Term(code, f"{block}[{number}]", result.dtype)) for number in range(count)]
         with self._together(self.groups, self.groups) as group:
             if self.scales:
@@ -175,7 +175,7 @@ class _Blocked:
     def _stage(self, side: int, start: int, lines: int, make: Callable[[Place, Place], Term]) -> None:
         """`make` takes a row or a column, and a line of the slice."""
         code, tiles, span, threads = self.code, self.tiles, self.spans[side], self.tiles.plan.threads
-        operand, rank = self.op.operands[side], len(self.op.result.shape)
+        operand, rank = self.factors[side], len(self.op.result.shape)
         is_along_k = (
             layout.is_contiguous(operand, rank - 2) if side else not layout.is_contiguous(operand, rank - 2)
         )
@@ -217,7 +217,7 @@ class _Blocked:
 
     def _staged(self, side: int, place: Place, group: Place, line: Place) -> Term:
         """A line past the end repeats the last, and is never read."""
-        code, operand, lines = self.code, self.op.operands[side], self.group // self.packing
+        code, operand, lines = self.code, self.factors[side], self.group // self.packing
         if line.most >= lines:
             line = Place.below(lines, code.let(f"min({line}, {lines - 1}u)"))
         k = group * self.group + line * self.packing

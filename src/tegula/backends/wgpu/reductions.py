@@ -108,7 +108,7 @@ def _from_lane(own: Term, gap: str) -> Term:
 
 
 def _fold_of(tiles: Tiles, op: Op) -> Fold:
-    region, shape, axis = op.regions[0], op.operands[0].shape, op.attrs["axis"]
+    region, shape, axis = op.regions[0], op.tiles[0].shape, op.attrs["axis"]
 
     def combine(earlier: Row, later: Row) -> Row:
         tiles.scalars.update(zip(region.params, [*earlier, *later], strict=True))
@@ -116,18 +116,18 @@ def _fold_of(tiles: Tiles, op: Op) -> Fold:
             tiles.scalars[inner.result] = tiles.compute(inner.result, ())
         return [*map(tiles.scalar, region.results)]
 
-    identities = [*map(tiles.scalar, op.operands[len(op.results) :])]
+    identities = [*map(tiles.scalar, op.identities)]
     lanes = layout.lanes_of(op, tiles.plan.threads)
     return Fold(tiles, shape[:axis] + shape[axis + 1 :], lanes, identities, combine)
 
 
 def _row(tiles: Tiles, op: Op, line: Index, place: Place) -> tuple[Index, Row]:
     index = (*line[: op.attrs["axis"]], place, *line[op.attrs["axis"] :])
-    return index, [tiles.element(source, index) for source in op.operands[: len(op.results)]]
+    return index, [tiles.element(source, index) for source in op.tiles]
 
 
 def reduce(tiles: Tiles, op: Op) -> None:
-    fold, length, region = _fold_of(tiles, op), op.operands[0].shape[op.attrs["axis"]], op.regions[0]
+    fold, length, region = _fold_of(tiles, op), op.tiles[0].shape[op.attrs["axis"]], op.regions[0]
     commutes = len(region.ops) == 1 and region.ops[0].kind in _COMMUTATIVE
 
     def accumulate(totals: list[Variable], line: Index, lane: Place) -> None:
@@ -157,7 +157,7 @@ def reduce(tiles: Tiles, op: Op) -> None:
 
 
 def scan(tiles: Tiles, op: Op) -> None:
-    code, fold, length = tiles.code, _fold_of(tiles, op), op.operands[0].shape[op.attrs["axis"]]
+    code, fold, length = tiles.code, _fold_of(tiles, op), op.tiles[0].shape[op.attrs["axis"]]
 
     def sweep(totals: list[Variable], line: Index, lane: Place, *, writes: bool) -> None:
         with fold.own_places(lane, length, in_order=True) as place:

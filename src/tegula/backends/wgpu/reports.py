@@ -34,7 +34,7 @@ Read = Callable[[int, int], Array]
 
 def slot_words(kernel: ir.Kernel) -> int:
     """Zero if no block can fail."""
-    return max((2 * len(op.operands) - 1 for op in kernel.body.walk() if op.kind == "check"), default=0)
+    return max((2 * len(op.details) + 1 for op in kernel.body.walk() if op.kind == "check"), default=0)
 
 
 def failing(words: Sequence[str], stride: int) -> Iterator[str]:
@@ -49,9 +49,7 @@ def failure(kernel: ir.Kernel, groups: int, header: Array, read: Read) -> TileEr
     start = HEADER_WORDS + int(~header[1]) % groups * stride
     words = read(start, start + stride)
     check = kernel.sites()[words[0]]
-    error: TileError = check.attrs["site"].failure(
-        words[1:].view(np.int64)[: len(check.operands) - 1].tolist()
-    )
+    error: TileError = check.attrs["site"].failure(words[1:].view(np.int64)[: len(check.details)].tolist())
     return error
 
 

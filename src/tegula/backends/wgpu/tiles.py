@@ -166,16 +166,16 @@ class Tiles:
         return self.element(table, (Place.below(16, place),))
 
     def _broadcast(self, op: Op, index: Index) -> Term:
-        pairs = zip(index, op.operands[0].shape, strict=False)
-        return self.element(op.operands[0], tuple(place if size > 1 else Place() for place, size in pairs))
+        pairs = zip(index, op.source.shape, strict=False)
+        return self.element(op.source, tuple(place if size > 1 else Place() for place, size in pairs))
 
     def _reshape(self, op: Op, index: Index) -> Term:
-        source = op.operands[0]
+        source = op.source
         return self.element(source, unflattened(self.code, flattened(index, op.result.shape), source.shape))
 
     def _permute(self, op: Op, index: Index) -> Term:
         axes = op.attrs["axes"]
-        return self.element(op.operands[0], tuple(index[axes.index(axis)] for axis in range(len(axes))))
+        return self.element(op.source, tuple(index[axes.index(axis)] for axis in range(len(axes))))
 
     def _corner(self, whole: Shape, part: Shape, places: Sequence[Value]) -> Iterator[Place]:
         for total, size, place in zip(whole, part, places, strict=True):
@@ -214,10 +214,10 @@ class Tiles:
         return result.get()
 
     def _materialize(self, op: Op, index: Index) -> Term:
-        return self.element(op.operands[0], index)
+        return self.element(op.source, index)
 
     def _repack(self, op: Op, index: Index) -> Term:
-        source, dtype = op.operands[0], op.result.dtype
+        source, dtype = op.source, op.result.dtype
         narrow, wide = sorted((source.dtype, dtype), key=lambda each: each.itemsize)
         count, bits = wide.itemsize // narrow.itemsize, dtypes.unsigned_like(wide)
 
@@ -252,7 +252,7 @@ class Tiles:
         offset, conditions = self.address(ir.Window.of(op), op.result.shape, index)
         exists = self.code.let(" & ".join(f"({each})" for each in conditions)) if conditions else ""
         padding = op.attrs["padding"], op.result.dtype
-        return self._masked(op.operands[0], offset, exists, lambda: terms.constant(self.code, *padding))
+        return self._masked(op.memory, offset, exists, lambda: terms.constant(self.code, *padding))
 
     def _gather(self, op: Op, index: Index) -> Term:
         memory, offsets, mask, padding = op.operands
@@ -269,5 +269,5 @@ def _elementwise(op: Op, operands: list[Term]) -> Term:
     if kind in terms.DIVISIONS and dtype.is_integer:
         is_short = dtype.itemsize == 8 and all(max(map(abs, value_range(x))) < 1 << 31 for x in op.operands)
         x, y = (operand.to(dtypes.int32) if is_short else operand for operand in operands)
-        return terms.divide(kind, x, y, op.operands[1].constant).to(dtype)
+        return terms.divide(kind, x, y, op.y.constant).to(dtype)
     return terms.apply(kind, *operands)

@@ -2,12 +2,15 @@
 
 from tegula.compiler import ir
 from tegula.compiler.ir import Block, Op, Value
+from tegula.compiler.opcodes import Effect, kinds_with
+
+_ROOTS = kinds_with(Effect.WRITE, Effect.FENCE, Effect.REPORT, Effect.HINT)
 
 
 def remove_dead_code(kernel: ir.Kernel) -> None:
-    owners = {region: op for op in kernel.walk() for region in op.regions}
+    owners = ir.owners(kernel)
     live: set[Value | Op] = set()
-    pending: list[Value | Op] = [op for op in kernel.walk() if op.kind in ir.EFFECTS]
+    pending: list[Value | Op] = [op for op in kernel.walk() if op.kind in _ROOTS]
     homes = {op: block for block in (kernel.entry, kernel.guard, kernel.body, *owners) for op in block.ops}
     while pending:
         item = pending.pop()
@@ -29,9 +32,9 @@ def _needs_of_op(op: Op) -> list[Value]:
         case "if":
             return list(op.operands)
         case "for":
-            return list(op.operands[:3])
+            return list(op.bounds)
         case "while":
-            return [op.operands[0], op.regions[0].results[0]]
+            return [op.condition, op.regions[0].results[0]]
     return [*op.operands, *(result for region in op.regions for result in region.results)]
 
 

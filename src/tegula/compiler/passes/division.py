@@ -21,7 +21,7 @@ def _check_block(builder: Builder, block: Block, demand: Demand) -> None:
         if op.kind != "check_divisor":
             block.ops.append(op)
             continue
-        divisor, quotient = op.operands
+        divisor, quotient = op.divisor, op.quotient
         builder.location = op.location
         with builder.inside(block):
             fine = builder.map("ne", divisor, 0)
@@ -41,7 +41,7 @@ def _beyond(builder: Builder, shape: ir.Shape, axis: int, rooms: tuple[Value, ..
 
 def all_true(builder: Builder, flags: Value) -> Value:
     if flags.kind == "broadcast":
-        return all_true(builder, flags.operands[0])
+        return all_true(builder, flags.source)
     flag = Type(dtypes.bool_)
     while flags.shape:
         with builder.region() as both:
