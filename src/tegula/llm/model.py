@@ -90,7 +90,7 @@ class Model:
         except ModuleNotFoundError as error:
             raise TegulaError(f"generating text needs {error.name}; install Tegula's `llm` extra") from error
 
-    @functools.cached_property
+    @cached_property
     def _step(self) -> Replayer:
         return step_of(self.config, self.weights)
 
