@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def restored(stored: Mapping[str, Tensor], config: Mapping[str, Any], path: Path
     family = str(config.get("model_type"))
     if family in _FOLDED_FAMILIES:
         raise CheckpointError(f"{path}: Tegula cannot undo what mlx-lm does to the weights of {family}")
-    tensors = dict(stored)
+    tensors, filters = dict(stored), [x for name, x in stored.items() if _FILTERS.search(name)]
     for name, tensor in stored.items():
         if match := _EXPERTS.fullmatch(name):
             if match[2] == "down":
@@ -40,12 +41,18 @@ def restored(stored: Mapping[str, Tensor], config: Mapping[str, Any], path: Path
         elif _FILTERS.search(name):
             tensors[name] = tensor.edited(_taps_last)
         elif family.startswith(_SHIFTED_FAMILIES) and _SHIFTED_NORMS.search(name):
-            tensors[name] = tensor.edited(subtract_one)
+            tensors[name] = tensor.edited(partial(_unshifted, filters))
         elif family == "gpt2":
             del tensors[name]
             edits = [_inputs_first] if _GPT2_MATRICES.search(name) else []
             tensors[re.sub(r"^model\.", "transformer.", name)] = tensor.edited(*edits)
     return tensors
+
+
+def _unshifted(filters: list[Tensor], values: Values) -> Values:
+    """mlx-lm adds the 1 when it turns the filters, and tells by their shape whether it has."""
+    is_turned = all(each.checkpoint.shape_of(each.name)[-1:] == (1,) for each in filters)
+    return subtract_one(values) if is_turned else values
 
 
 def _taps_last(values: Values) -> Values:

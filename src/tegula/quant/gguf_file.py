@@ -78,7 +78,11 @@ class _Header:
         return count
 
     def string(self) -> str:
-        return self.take(self.integer(8)).decode(errors="replace")
+        length = self.integer(8)
+        if (stop := self.offset + length) > len(self._data):
+            self._reach(stop)
+        self.offset = stop
+        return str(memoryview(self._data)[stop - length : stop], "utf-8", "replace")  # It may be huge.
 
     def strings(self, count: int) -> list[str]:
         """`string` many times, without its calls where the bytes are at hand."""
