@@ -137,6 +137,15 @@ def test_a_change_reaches_a_launch_in_place_and_one_on_a_stream():
     assert set(x.tolist()) == {2 * 2 * 2 * 3 * 3 * 5}
 
 
+def test_a_change_reaches_a_gpu(gpu):
+    names = notebook("GAIN = 2", "GAIN")
+    x, out = (tegula.to_device(np.ones(8, np.int32), gpu) for _ in range(2))
+    for gain in (2, 2, 2, 3):
+        names["GAIN"] = gain
+        names["kernel"](ct.partition(out, 4), x, None)
+        assert set(tegula.to_device(out, "cpu").tolist()) == {gain}
+
+
 def test_a_capture_replays_what_it_recorded():
     names, out = notebook("GAIN = 2", "GAIN"), np.zeros(8, np.int32)
     with tegula.capture() as graph:
