@@ -62,6 +62,10 @@ class Platform:
         return _of_target(Target.parse(model), threads)
 
     @property
+    def is_gpu(self) -> bool:
+        return self.device != devices.HOST
+
+    @property
     def lanes(self) -> int:
         """How many float32 a CPU's vector holds."""
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4

@@ -13,7 +13,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Platform, Problem, Sampler
 from tegula.dispatch.calls import kind_of
 from tegula.dispatch.formulas import in_float64
-from tegula.ops import activations, contracts, tile_kernel
+from tegula.ops import activations, contracts, gpu, tile_kernel
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.linear import check_weight
 from tegula.ops.matmul import REGIMES, regime_of
@@ -277,6 +277,18 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
     def efficiency(call: Call, platform: Platform) -> float:
         return 0.9 * min(family.efficiency(shape, platform) for family, shape in products(call))
 
+    def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+        def own(family: Family, shape: Shape) -> list[dict[str, Any]]:
+            if not platform.is_gpu:
+                return family.configs(shape)
+            # There the order of a sum follows the tile.
+            rows = ct.cdiv(call.sizes["M"] * call.sizes["top_k"], max(1, call.sizes["E"]))
+            fixed = gpu.SIDE if family is floats.PLAIN_INVARIANT else 32
+            return Shape(fixed if claims.invariant else rows, shape.weight).gpu_configs()
+
+        choices = ([{"family": f.name, **each} for each in own(f, shape)] for f, shape in products(call))
+        return [{"products": list(row)} for row in zip(*choices, strict=False)]
+
     claims = preferred[0].precision
     tile_kernel.register(
         op,
@@ -285,9 +297,7 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
         dtypes={role: (*FLOATS, "packed") for role in _WEIGHTS if role in op.definition.signature.parameters},
         accepts=accepts,
         regimes=preferred[0].regimes,
-        configs=lambda call: [
-            {"products": [{"family": f.name, **f.configs(shape)[0]} for f, shape in products(call)]}
-        ],
+        configs=configs,
         precision=dataclasses.replace(claims, max_relative=bound),
         priority=-round(1e4 * bound) - claims.invariant,
     )(run)

@@ -1,5 +1,6 @@
 """A linear layer, with its bias and activation fused."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -9,15 +10,15 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch, quant
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Platform, Problem, Sampler
 from tegula.dispatch.sharding import PARTIAL, Way
-from tegula.ops import activations, contracts, epilogues, tile_kernel, views
+from tegula.ops import activations, contracts, epilogues, gpu, tile_kernel, views
 from tegula.ops.contracts import FLOATS, UP_TO_FLOAT32
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
 from tegula.ops.gated import gated_backward
 from tegula.ops.matmul import REGIMES, matmul, regime_of
-from tegula.ops.products import floats, integers, samples
-from tegula.ops.products.method import Arrays, Family, Method, Shape
+from tegula.ops.products import floats, integers, samples, tilings
+from tegula.ops.products.method import Arrays, Config, Family, Method, Shape
 from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.layout import PANEL
 from tegula.runtime.arrays import Spec
@@ -71,8 +72,8 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     yield {"x": draw.floats((96,)), "weight": packed, "bias": draw.normal((1024,))[::2]}
     packed = PackedSpec((515, 96), "q4_0").example(draw.rng)
     yield {"x": draw.floats((2, 4, 96)), "weight": packed, "bias": draw.normal((515,)), "activation": "relu"}
-    for weight in (packed, draw.normal((515, 96))):
-        yield {"x": draw.floats((40, 96)), "weight": weight} | epilogues.sample(draw, (40, 515))
+    for each in (packed, draw.normal((515, 96))):
+        yield {"x": draw.floats((40, 96)), "weight": each} | epilogues.sample(draw, (40, 515))
 
 
 @dispatch.define(
@@ -155,27 +156,45 @@ def _linear(
     epilogue.store(out, activations.activate(product, activation), operands)
 
 
-def _packed(weight: Array, call: Call, platform: dispatch.Platform) -> PackedWeight | None:
+def _packed(weight: Array, call: Call, platform: Platform) -> PackedWeight | None:
     """Fewer outputs than a panel has would be mostly padding."""
     gains = weight.dtype.name in UP_TO_FLOAT32 and weight.shape[0] >= PANEL and weight.size
     return quant.pack(weight) if gains else None
 
 
-def _register(family: Family) -> None:
+def _register(family: Family, gpu_efficiency: float | None = None) -> None:
+    # On a GPU the order of a sum follows the tile, which follows the number of rows in all kernels but one.
+    is_invariant = family is floats.PLAIN_INVARIANT
+
     def shape_of(call: Call) -> Shape:
         return Shape(call.sizes["M"], call.tensors["weight"])
+
+    def efficiency(call: Call, platform: Platform) -> float:
+        return (
+            gpu_efficiency
+            if gpu_efficiency and platform.is_gpu
+            else family.efficiency(shape_of(call), platform)
+        )
+
+    def configs(call: Call, platform: Platform) -> list[Config]:
+        if not platform.is_gpu:
+            return family.configs(shape_of(call))
+        if family is floats.PLAIN:
+            return tilings.dense_gpu_configs(call.sizes, call.tensors["x"], call.tensors["weight"], platform)
+        return tilings.gpu_configs(gpu.SIDE) if is_invariant else shape_of(call).gpu_configs()
 
     @tile_kernel.register(
         linear,
         family.name,
-        efficiency=lambda call, platform: family.efficiency(shape_of(call), platform),
+        efficiency=efficiency,
         dtypes={"weight": family.kinds},
         accepts=lambda call: family.refusal("weight", call.tensors["weight"]),
         regimes=family.regimes,
         features=epilogues.FEATURES,
         prepare={"weight": _packed},
-        configs=lambda call: family.configs(shape_of(call)),
+        configs=configs,
         precision=family.precision,
+        on_gpus={"precision": dataclasses.replace(family.precision, invariant=is_invariant)},
         # Where two are predicted alike, the more accurate one wins.
         priority=-round(1e4 * (family.precision.max_relative or 0)),
     )
@@ -203,7 +222,7 @@ def _register(family: Family) -> None:
                 if whole < len(weight):
                     rest = weight[whole:], None if bias is None else bias[whole:]
                     last = result.view(lambda array: array[:, whole:])
-                    fused = {"activation": activation, "epilogue": epilogue, "operands": last.operands}
+                    fused: Any = {"activation": activation, "epilogue": epilogue, "operands": last.operands}
                     run(x, *rest, **fused, out=last.array, tile=tile, span=span)
                 arrays = (weight[:whole].reshape(folds, whole // folds, weight.shape[1]),)
                 result = result.view(lambda array: array[:, :whole])
@@ -215,13 +234,11 @@ def _register(family: Family) -> None:
         finish()
 
 
-for _family in (
-    floats.PLAIN,
-    floats.PLAIN_INVARIANT,
-    floats.PACKED,
-    floats.DEQUANTIZING,
-    integers.INT16,
-    integers.INT8_FINE,
-    integers.INT8,
-):
-    _register(_family)
+_register(floats.PLAIN)
+_register(floats.PLAIN_INVARIANT)
+_register(floats.PACKED)
+# GPUs have no 16-bit dot product, so there dequantizing is the cheaper of the accurate ways.
+_register(floats.DEQUANTIZING, 0.6)
+_register(integers.INT16, 0.3)
+_register(integers.INT8_FINE, 0.7)
+_register(integers.INT8, 0.8)

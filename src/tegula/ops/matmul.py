@@ -11,12 +11,12 @@ import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.ir import GRID_RANK
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Platform, Problem, Sampler
 from tegula.dispatch.sharding import PARTIAL, Way
-from tegula.ops import activations, contracts, epilogues, summation, tile_kernel, views
+from tegula.ops import activations, contracts, epilogues, gpu, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.epilogues import Epilogue, Function, Operands, Output
-from tegula.ops.products.tilings import across_configs, flat_tile, tall_tiles
+from tegula.ops.products.tilings import across_configs, dense_gpu_configs, flat_tile, gpu_configs, tall_tiles
 from tegula.runtime.arrays import Spec
 
 REGIMES = ("decode", "few_rows", "prompt")
@@ -101,20 +101,24 @@ def _matmul(
     epilogue.store(out, total, operands)
 
 
-def _tall_configs(call: Call) -> list[dict[str, Any]]:
+def _tall_configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    if platform.is_gpu:
+        return gpu_configs(gpu.SIDE)
     tiles = tall_tiles(call.sizes["M"], call.sizes["N"], call.sizes["B"])
     return [{"tile": tile, "span": span} for tile in tiles[:3] for span in (256, 128)]
 
 
-def _configs(call: Call) -> list[dict[str, Any]]:
+def _configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
     rows, columns, b = call.sizes["M"], call.sizes["N"], call.tensors["b"]
+    if platform.is_gpu:
+        return dense_gpu_configs(call.sizes, call.tensors["a"], b, platform)
     if columns <= 2:
         return [{"tile": (32, max(1, columns)), "span": 4096}]
     if rows <= 16 and b.strides[-2] == 1:
         return [{"tile": flat_tile(rows), "span": span} for span in (4096, 1024)]
     if rows <= 4:
         return across_configs(rows, columns)
-    return _tall_configs(call)
+    return _tall_configs(call, platform)
 
 
 def _run(

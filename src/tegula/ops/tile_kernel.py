@@ -1,12 +1,11 @@
 """What every built-in kernel declares alike."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tegula import dispatch
 from tegula.dispatch import Call, Cost, Op, Platform, Precision
-from tegula.ops import gpu
 from tegula.runtime.devices import GPUS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,26 +17,28 @@ def float32_rounding(*, invariant: bool, bound: float = 1e-5) -> Precision:
 
 
 def register(
-    op: Op, name: str, *, efficiency: float | Callable[[Call, Platform], float], **declarations: Any
+    op: Op,
+    name: str,
+    *,
+    efficiency: float | Callable[[Call, Platform], float],
+    on_gpus: Mapping[str, Any] | None = None,
+    **declarations: Any,
 ) -> Callable[[F], F]:
     """The cost is the op's own, at the share of the roofline that this kernel reaches.
 
-    The same function is registered for each GPU back end, with what `gpu` declares for it there.
+    The same function runs on every device. `on_gpus` has the declarations that differ off the CPU.
     """
     least = op.definition.cost
     assert least is not None
 
-    def cost_at(share: float | Callable[[Call, Platform], float]) -> Callable[[Call, Platform], Cost]:
-        return lambda call, platform: dataclasses.replace(
-            least(call), efficiency=share(call, platform) if callable(share) else share
-        )
+    def cost(call: Call, platform: Platform) -> Cost:
+        share = efficiency(call, platform) if callable(efficiency) else efficiency
+        return dataclasses.replace(least(call), efficiency=share)
 
-    cost, rows = cost_at(efficiency), {device: gpu.row_for(op.name, name, device) for device in GPUS}
-    declarations["also_on"] = {
-        device: gpu.declarations(row, declarations) | {"cost": cost_at(row.efficiency or efficiency)}
-        for device, row in rows.items()
-    }
-    declarations.setdefault("regimes", op.definition.regimes)
+    declarations = {
+        "regimes": op.definition.regimes,
+        "also_on": dict.fromkeys(GPUS, on_gpus or {}),
+    } | declarations
     return dispatch.register(
         op, name=name, solution="tile", band="performant", capturable=True, cost=cost, **declarations
     )

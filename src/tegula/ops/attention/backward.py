@@ -14,7 +14,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Cost, Problem, Sampler
+from tegula.dispatch import Call, Cost, Platform, Problem, Sampler
 from tegula.dispatch.formulas import in_float64
 from tegula.ops import contracts, loading, summation, tile_kernel
 from tegula.ops.attention import contract, softmax
@@ -203,7 +203,9 @@ def _add_shares(out: ct.Partition, shares: ct.Array) -> None:
     out.store(total.astype(out.dtype))
 
 
-def _configs(call: Call) -> list[dict[str, int]]:
+def _configs(call: Call, platform: Platform) -> list[dict[str, int]]:
+    if platform.is_gpu:
+        return [{"queries": side, "keys": side} for side in (32, 16)]
     return [{"queries": 64, "keys": 64}, {"queries": 32, "keys": 96}]
 
 

@@ -12,14 +12,14 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call
+from tegula.dispatch import Call, Platform
 from tegula.ops import activations, loading, tile_kernel, views
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import Rows, keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
 from tegula.ops.summation import Tiles
-from tegula.runtime import threads
 
+_KEYS_A_GPU_PART, _MOST_GPU_PARTS = 512, 16
 _KEYS_WORTH_SPLITTING, _BLOCKS_A_THREAD = 256, 4
 _MAX_PARTS, _MAX_HEADS, _KEYS_A_TURN = 32, 8, 64
 # A core tracks only some twenty cache misses at once, so prefetches come in short bursts between products.
@@ -149,8 +149,17 @@ def _join(out: ct.Partition, sums: ct.Array, weights: ct.Array) -> None:
     out.store(softmax.normalized(weighted, total).astype(out.dtype))
 
 
-def _configs(call: Call) -> list[dict[str, Any]]:
-    sizes, count = call.sizes, threads.get_num_threads()
+def _gpu_configs(call: Call) -> list[dict[str, Any]]:
+    parts = max(1, min(call.sizes["Sk"] // _KEYS_A_GPU_PART, _MOST_GPU_PARTS))
+    working_bytes = max(4, call.arguments["q"].itemsize)
+    piece = 64 if max(call.sizes["D"], call.sizes["Dv"]) * working_bytes <= 512 else 16
+    return [{"parts": each, "heads": 1, "piece": piece, "ways": 1} for each in dict.fromkeys((parts, 1))]
+
+
+def _configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    if platform.is_gpu:
+        return _gpu_configs(call)
+    sizes, count = call.sizes, platform.threads
     k = call.arguments.get("k") or call.arguments["k_cache"]
     head_stride, key_stride = k.strides[1:3] if "k" in call.arguments else k.strides[2:0:-1]
     # Where the heads of a key lie side by side, a block takes them all, so as to read without gaps.

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Precision
-from tegula.ops import activations, loading, tile_kernel
+from tegula.dispatch import Call, Platform, Precision
+from tegula.ops import activations, gpu, loading, tile_kernel
 from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.keys import keys_and_values, piece_for
 from tegula.ops.attention.softmax import LOG2_E, Options
@@ -105,8 +105,24 @@ def _run(
     _attend(ct.partition(out, (1, 1, queries, out.shape[3])), q, k, v, settings, shape)
 
 
-def _configs(call: Call) -> list[dict[str, Any]]:
+def _gpu_configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    size, q = max(call.sizes["D"], call.sizes["Dv"]), call.tensors["q"]
+    if not (gpu.is_triton(platform) and gpu.are_halves(q)):
+        sides = (16,) if gpu.is_triton(platform) and size * q.itemsize > 1024 else (32, 16)
+        return [{"queries": side, "keys": side} for side in sides]
+    shapes = ((128, 64), (128, 128), (64, 64)) if size <= 128 else ((64, 32),) if size <= 256 else ((16, 16),)
+    return [{"queries": queries, "keys": keys, "terms": 2} for queries, keys in shapes]
+
+
+def _half_weights_configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    configs = _gpu_configs(call, platform) if platform.is_gpu else [{"queries": 64, "keys": 64}]
+    return [config | {"terms": 1} for config in configs]
+
+
+def _configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
     """A tile's spare queries and keys cost as much as real ones."""
+    if platform.is_gpu:
+        return _gpu_configs(call, platform)
     queries = min(
         (64, 48, 32, 16), key=lambda size: ct.cdiv(call.sizes["Sq"], size) * (size + _TILE_OVERHEAD)
     )
@@ -124,10 +140,10 @@ paged.register_both(
 )(_run)
 paged.register_both(
     "tile_half_weights",
-    efficiency=0.01,
+    efficiency=lambda call, platform: 0.9 if gpu.is_triton(platform) else 0.01,
     regimes=["prompt"],
     dtypes={"q": ("float16", "bfloat16")},
-    configs=lambda call: [{"queries": 64, "keys": 64, "terms": 1}],
+    configs=_half_weights_configs,
     precision=Precision(
         max_relative=4e-3,
         bit_stable=True,

@@ -174,9 +174,10 @@ def _run(
 @tile_kernel.register(
     conv2d,
     "tile_winograd",
-    efficiency=lambda call, platform: 0.7 * winograd.speedup(call),
+    efficiency=lambda call, platform: 0.7 * winograd.speedup(call, platform),
     dtypes={"x": UP_TO_FLOAT32},
     features=epilogues.FEATURES,
+    configs=winograd.configs,
     accepts=winograd.refusal,
     precision=winograd.PRECISION,
 )
@@ -192,7 +193,8 @@ def _run_winograd(
     epilogue: Function = None,
     operands: Operands = (),
     out: Array,
+    rows: int,
 ) -> None:
     axes = _axes(weight.shape[2:], stride, padding, dilation)
     x, result = direct.batched(x, out, epilogue, operands)
-    winograd.correlate(result, layouts.dense_pixels(x), weight, bias, axes)
+    winograd.correlate(result, layouts.dense_pixels(x), weight, bias, axes, rows)

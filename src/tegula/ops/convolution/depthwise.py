@@ -13,7 +13,6 @@ from tegula.ops.convolution.contract import Axis
 from tegula.ops.convolution.filters import Filters
 from tegula.ops.convolution.patches import within
 from tegula.ops.epilogues import Epilogue, Operands, Output
-from tegula.runtime.devices import HOST
 
 _LARGEST_MULTIPLIER, _MOST_UNROLLED_TAPS, _TILES_A_BLOCK = 4, 11, 16
 _Wide = ct.IndexedWithInt64[ct.Array]
@@ -170,7 +169,7 @@ def correlate(
 
 def configs(channels: int, taps: int, stride: int, platform: Platform) -> list[dict[str, Any]]:
     """Seven sums hide a multiply-add's latency, and leave 16 registers room for a line of seven taps."""
-    if platform.device != HOST:
+    if platform.is_gpu:
         return [{"tile": (pixels, min(64, views.power_of_two(channels)))} for pixels in (2, 4)]
     tiles = [(7, platform.lanes), (4, 2 * platform.lanes)]
     # With little arithmetic for each input, it is better to read more of a pixel at once.

@@ -21,7 +21,8 @@ def move(out: Array, source: Array) -> None:
     """Copies pixels, in tiles that suit a change of layout."""
     channels = out.shape[3]
     if channels and is_flat(out, 2) and is_flat(source, 2):
-        views.copy(*(array.reshape(*array.shape[:2], -1) for array in (out, source)))
+        shape = *out.shape[:2], out.shape[2] * channels
+        views.copy(out.reshape(shape), source.reshape(shape))
         return
     if is_flat(out, 1) and is_flat(source, 1):
         out, source = (x.reshape(x.shape[0], 1, x.shape[1] * x.shape[2], channels) for x in (out, source))

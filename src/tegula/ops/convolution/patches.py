@@ -4,6 +4,7 @@ The order of an output's sum follows from the filters' shape and the depth alone
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from tegula.ops.convolution.contract import Axis, Pair
 from tegula.ops.convolution.filters import Filters
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import symbolic
-from tegula.runtime.devices import HOST
 
 # Multiples of the 6 rows that a register block has, and a plane of 7 by 7.
 _HEIGHTS = (198, 102, 49)
@@ -67,7 +67,12 @@ class _Form(NamedTuple):
         return block.reshape((-1, self.depth, self.panel)).permute((1, 0, 2)).reshape((self.depth, columns))
 
     def total(
-        self, out: ct.Partition, steps: Any, add: Any, epilogue: Epilogue, operands: Operands
+        self,
+        out: ct.Partition,
+        steps: Any,
+        add: Callable[[ct.Tile, Any], ct.Tile],
+        epilogue: Epilogue,
+        operands: Operands,
     ) -> ct.Tile:
         shape = math.prod(out.tile_shape[:-1]), out.tile_shape[-1]
         zeros = ct.zeros(shape, activations.working_dtype(out.dtype))
@@ -143,7 +148,8 @@ def _patches(
             return ct.materialize(patch.astype(working)).reshape((rows, form.depth))
         below, beside = i * down.dilation, j * across.dilation
         start = (below.astype(ct.int64) * across.inputs + beside) * channels
-        along, mask = (turn * form.depth + ct.arange(form.depth, dtype=ct.int32))[None, :], True
+        along = (turn * form.depth + ct.arange(form.depth, dtype=ct.int32))[None, :]
+        mask: Any = True
         if not form.is_inside:
             inside = within(top + below, down.inputs)
             if form.spans_taps:
@@ -283,7 +289,7 @@ def panel_for(outputs: int, platform: Platform) -> int:
 def configs(
     groups: int, pixels: int, outputs: int, channels: int, taps: int, panel: int, platform: Platform
 ) -> list[dict[str, Any]]:
-    if platform.device != HOST:
+    if platform.is_gpu:
         columns = max(panel, min(gpu.SIDE, views.power_of_two(outputs, 16)))
         return [{"tile": (rows, columns), "depth": gpu.SPAN} for rows in (gpu.SIDE, gpu.SIDE // 2)]
     pixels = pixels if pixels <= _HEIGHTS[0] else symbolic.rounded_up(pixels)

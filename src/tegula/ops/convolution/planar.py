@@ -18,7 +18,6 @@ from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import threads
-from tegula.runtime.devices import HOST
 
 # For so many filters in a tile, the lines whose sums and operands fit 16 registers.
 _LINES = {4: 3, 2: 5, 1: 7}
@@ -164,7 +163,7 @@ def configs(call: Call, platform: Platform, axes: list[Axis]) -> list[dict[str, 
     )
     reaches = (max(axis.padding, axis.dilation * count) for axis, count in zip(axes, taps, strict=True))
     suits = (
-        platform.device == HOST
+        not platform.is_gpu
         and 0 < channels <= _MOST_CHANNELS
         and (y.strides[-1] == 1 or (groups > 1 and channels > 1))
         and min(y.shape[-2:]) >= _SMALLEST_SIDE

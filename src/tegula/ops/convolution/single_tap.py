@@ -12,7 +12,6 @@ from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.ops.products import tilings
-from tegula.runtime.devices import HOST
 
 _SMALLEST_PLANE = 128
 # By the depth of a turn. A shallow product leaves room in the cache for longer runs of pixels.
@@ -71,7 +70,7 @@ def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
     pixels = y.shape[-2] * y.shape[-1]
     if pixels < _SMALLEST_PLANE or y.strides[-1] != 1:
         return []
-    if platform.device != HOST:
+    if platform.is_gpu:
         return [{"plane_tile": (gpu.SIDE, gpu.SIDE, gpu.SPAN)}]
     depth = 64 if weight.shape[1] <= 64 else 128
     count = call.sizes["M"] // pixels * groups

@@ -4,7 +4,6 @@ A patch of 6x6 pixels and a filter are each evaluated at 36 points. There, convo
 the channels, and interpolating the products gives 4x4 outputs.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -12,12 +11,11 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code, Precision
+from tegula.dispatch import Call, Code, Platform, Precision
 from tegula.ops import loading
 from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, Pair, pair
 from tegula.ops.epilogues import Epilogue, Operands, Output
-from tegula.runtime import threads
 
 _OUTPUTS, _TAPS, _SIDE, _POINTS = 4, 3, 6, 36
 # With infinity, the points along one axis. These round less than the usual 0, 1 and 2.
@@ -173,7 +171,9 @@ def _repair(
             _store(out, (number, down, across, panel), pixels, bias, epilogue, operands)
 
 
-def refusal(call: Call) -> tuple[str, str] | None:
+def refusal(call: Call, platform: Platform) -> tuple[str, str] | None:
+    if platform.is_gpu:
+        return Code.LIMIT, "its 36 accumulators are too large for a GPU's registers"
     settings = {pair(name, call.arguments[name]) for name in ("stride", "dilation")}
     if (
         call.tensors["weight"].shape[2:] != (_TAPS, _TAPS)
@@ -184,36 +184,39 @@ def refusal(call: Call) -> tuple[str, str] | None:
     return None
 
 
-def speedup(call: Call) -> float:
+def speedup(call: Call, platform: Platform) -> float:
     """Over the direct product, counting the transforms and what pads patches and channels."""
     *batch, _, height, width = call.outputs["y"].shape
     outputs, channels = call.tensors["weight"].shape[:2]
     count, panels = _patch_count(math.prod(batch), height, width), math.ceil(outputs / _WIDTH)
-    rows, depth = _height(count, panels, threads.get_num_threads()), math.ceil(channels / _DEPTH) * _DEPTH
+    rows, depth = configs(call, platform)[0]["rows"], math.ceil(channels / _DEPTH) * _DEPTH
     products = math.ceil(count / rows) * (rows + _FILTER_COST) * depth * panels * _WIDTH
     work = _POINTS * (products + count * (depth + panels * _WIDTH) * _PATCH_COST)
     return max(1, call.sizes["M"] * call.sizes["W"]) / max(1, work)
 
 
 def _patch_count(images: int, height: int, width: int) -> int:
-    return images * math.ceil(height / _OUTPUTS) * math.ceil(width / _OUTPUTS)
+    return images * -(-height // _OUTPUTS) * -(-width // _OUTPUTS)
 
 
-@functools.lru_cache(1024)
-def _height(patches: int, panels: int, thread_count: int) -> int:
+def configs(call: Call, platform: Platform) -> list[dict[str, int]]:
+    *batch, outputs, height, width = call.outputs["y"].shape
+    count, panels = _patch_count(math.prod(batch), height, width), ct.cdiv(outputs, _WIDTH)
+
     def time(rows: int) -> int:
-        return math.ceil(math.ceil(patches / rows) * panels / thread_count) * (rows + _FILTER_COST)
+        return int(ct.cdiv(ct.cdiv(count, rows) * panels, platform.threads) * (rows + _FILTER_COST))
 
-    return min(_HEIGHTS, key=time)
+    return [{"rows": rows} for rows in sorted(_HEIGHTS, key=time)[:3]]
 
 
-def correlate(out: Output, image: Array, weight: Array, bias: Array | None, axes: list[Axis]) -> None:
+def correlate(
+    out: Output, image: Array, weight: Array, bias: Array | None, axes: list[Axis], rows: int
+) -> None:
     """`out` is `[N, O, H, W]`, `image` dense `[N, H, W, C]`, and `weight` `[O, C, 3, 3]`."""
     out = out.view(layouts.pixels_of)
     result = out.array
     count, panels = _patch_count(*result.shape[:3]), math.ceil(len(weight) / _WIDTH)
-    rows = _height(count, panels, threads.get_num_threads())
-    blocks, turns = math.ceil(count / rows), math.ceil(image.shape[3] / _DEPTH)
+    blocks, turns = ct.cdiv(count, rows), math.ceil(image.shape[3] / _DEPTH)
     patches = np.empty((blocks, turns, _POINTS, rows, _DEPTH), np.float32, like=image)
     padding = axes[0].padding, axes[1].padding
     ct.launch(None, (blocks * rows,), _evaluate_patches, (patches, image, result.shape[1:3], padding))

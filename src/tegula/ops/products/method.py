@@ -10,7 +10,9 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Platform, Precision
 from tegula.ops import summation
-from tegula.quant.layout import UNIT, Layout
+from tegula.ops.products import tilings
+from tegula.quant import tiles
+from tegula.quant.layout import PANEL, UNIT, Layout
 
 Arrays = tuple[Any, ...]
 Config = dict[str, Any]
@@ -45,6 +47,16 @@ class Shape(NamedTuple):
     @property
     def padded_depth(self) -> int:
         return int(ct.cdiv(self.weight.shape[-1], UNIT) * UNIT)
+
+    def gpu_configs(self) -> list[Config]:
+        """Every method takes the same ones there."""
+
+        def fitted(tile: tuple[int, int], span: int) -> Config:
+            span = tiles.span_for(self.weight.layout, self.padded_depth, span)
+            return {"tile": (tile[0], PANEL) if self.weight.layout else tile, "span": span & -span}
+
+        configs = tilings.gpu_configs(self.rows)
+        return [fitted(**config) for config in configs] if hasattr(self.weight, "layout") else configs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,14 @@
 
 import functools
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tegula.tile as ct
-from tegula.ops import views
+from tegula.dispatch import Platform
+from tegula.dispatch.calls import kind_of
+from tegula.ops import gpu, views
+from tegula.quant.layout import PANEL
 from tegula.runtime import symbolic, threads
 
 _TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64), (36, 64))
@@ -15,6 +18,7 @@ _TILES = ((256, 256), (256, 128), (128, 128), (512, 256), (96, 64), (36, 64))
 _ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 6
 _MANY_BLOCKS = 256
 _WIDTHS, _WIDTH_OVERHEAD = (1024, 768, 512, 384, 256, 128), 128
+_FEW_ROWS, _GPU_CORES = 8, 100
 
 
 def tall_tiles(rows: int, columns: int, batches: int = 1) -> list[tuple[int, int]]:
@@ -63,3 +67,26 @@ def across_configs(rows: int, columns: int) -> list[dict[str, Any]]:
     count = threads.get_num_threads()
     widths = sorted(_WIDTHS, key=lambda width: ct.cdiv(columns, width * count) * (width + _WIDTH_OVERHEAD))
     return [{"tile": (views.power_of_two(max(1, rows)), width), "span": 16} for width in widths[:2]]
+
+
+def gpu_configs(rows: int) -> list[dict[str, Any]]:
+    """Tiles that every GPU has room for."""
+    if rows <= _FEW_ROWS:
+        return [{"tile": (views.power_of_two(max(rows, 1)), PANEL), "span": span} for span in (128, 256)]
+    heights = (32, gpu.SIDE) if rows <= 32 else (gpu.SIDE, 32)
+    return [{"tile": (height, gpu.SIDE), "span": gpu.SPAN} for height in heights]
+
+
+def dense_gpu_configs(
+    sizes: Mapping[str, int], left: Any, right: Any, platform: Platform
+) -> list[dict[str, Any]]:
+    """For two plain arrays. On Triton the largest tile that leaves most cores a block comes first."""
+    rows, columns, batches, is_half = sizes["M"], sizes["N"], sizes.get("B", 1), gpu.are_halves(left, right)
+    if not gpu.is_triton(platform) or rows <= (1 if is_half else _FEW_ROWS) or kind_of(left) == "float64":
+        return gpu_configs(rows)
+    if rows <= 32:
+        return [{"tile": (views.power_of_two(rows, 16), 32), "span": 128 if is_half else gpu.SPAN}]
+    tiles = ((128, 256), (128, 128), (64, 128), (64, 64))[not is_half :]
+    fills = [batches * ct.cdiv(rows, down) * ct.cdiv(columns, across) >= _GPU_CORES for down, across in tiles]
+    first = fills.index(True) if any(fills) else len(tiles) - 1
+    return [{"tile": tile, "span": 64 if is_half else 16} for tile in tiles[first:] + tiles[:first][::-1]]

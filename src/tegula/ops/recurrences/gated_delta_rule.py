@@ -8,8 +8,8 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Cost, Problem, Sampler
-from tegula.ops import contracts
+from tegula.dispatch import Call, Cost, Platform, Problem, Sampler
+from tegula.ops import contracts, gpu
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
 
@@ -152,8 +152,8 @@ def _scan(
     new.store(state.astype(new.dtype))
 
 
-def _configs(call: Call) -> list[dict[str, int]]:
-    columns = min(max(call.sizes["Dv"], 1), _MOST_COLUMNS)
+def _configs(call: Call, platform: Platform) -> list[dict[str, int]]:
+    columns = min(max(call.sizes["Dv"], 1), states.TRITON_PART if gpu.is_triton(platform) else _MOST_COLUMNS)
     return [{"columns": columns, "steps": steps} for steps in ((1,) if call.regime == "step" else (16, 32))]
 
 

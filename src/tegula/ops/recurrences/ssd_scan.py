@@ -8,8 +8,8 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code, Cost, InvalidCall, Problem, Sampler
-from tegula.ops import contracts, views
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Platform, Problem, Sampler
+from tegula.ops import contracts, gpu, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
 
@@ -148,14 +148,15 @@ def _scan(
     new.store(state.astype(new.dtype))
 
 
-def _configs(call: Call) -> list[dict[str, int]]:
+def _configs(call: Call, platform: Platform) -> list[dict[str, int]]:
+    most = states.TRITON_PART if gpu.is_triton(platform) else _MOST_ROWS
     if call.regime == "step":
-        return [{"rows": _ROWS_FOR_STEPS, "steps": 1}]
+        return [{"rows": min(_ROWS_FOR_STEPS, most), "steps": 1}]
     hint = views.power_of_two(
         min(call.arguments["chunk_size"] or _SHORTEST_CHUNK, _LONGEST_CHUNK), _SHORTEST_CHUNK
     )
     return [
-        {"rows": min(max(call.sizes["P"], 1), _MOST_ROWS), "steps": steps}
+        {"rows": min(max(call.sizes["P"], 1), most), "steps": steps}
         for steps in dict.fromkeys((hint, _SHORTEST_CHUNK, _LONGEST_CHUNK))
     ]
 

@@ -20,6 +20,9 @@ REGIMES = ("step", "sequence")
 FEW_STEPS = 4
 """Up to here, taking one step after another beats a chunk's matrix products."""
 
+TRITON_PART = 32
+"""A block's part of the state is an operand of products, and so has to fit in shared memory."""
+
 _WIDE = Precision(
     max_relative=1e-10, bit_stable=True, invariant=True, accumulate="float64", notes="float64 state"
 )
