@@ -190,7 +190,7 @@ def _statistics(x: Array, kept: list[int], cleared: Array | None = None) -> tupl
     if kept[-1] == 1:
         lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
         peaks, ties = np.empty((2, lines.shape[0], shape[-1]), working, like=x)
-        _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines, gpu.row_step(lines))
+        _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines, rows.step_for(lines))
     for axis in reversed(range(len(shape))):
         while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
@@ -215,7 +215,14 @@ def _run(grad: Array, x: Array, *, out: Array) -> None:
     result = result.reshape(shape)
     is_of_columns = kept[-1] > 1 and len(kept) <= 3 and kept.count(1) == 1 and kept[-2] == 1
     if kept[-1] == 1 and kept[:-1] == shape[:-1] and shape[-1] <= _LONGEST_FUSED_ROW:
-        rows.launch(_whole_rows, None, (result,), views.with_rank(grad[..., 0], 1), views.with_rank(x))
+        rows.launch(
+            _whole_rows,
+            None,
+            (result,),
+            views.with_rank(grad[..., 0], 1),
+            views.with_rank(x),
+            step=rows.step_for(x),
+        )
     elif is_of_columns and not np.may_share_memory(result, x):
         operands: tuple[Any, ...] = result, x, grad, *_statistics(x, kept, views.with_rank(result, 3))
         boxes = [views.with_rank(array, 3) for array in operands]

@@ -10,7 +10,7 @@ import numpy as np
 import tegula.tile as ct
 from tegula import dispatch
 from tegula.compiler.semantics import Array
-from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Precision, Problem, Sampler
+from tegula.dispatch import Call, Code, Cost, InvalidCall, Op, Platform, Precision, Problem, Sampler
 from tegula.dispatch.formulas import primitive
 from tegula.ops import contracts, gpu, rows, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
@@ -176,14 +176,13 @@ def _run(
     reduction: str = "mean",
     out: Array,
     wide: bool = False,
+    step: int = 0,
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
     losses = (
         result if reduction == "none" else np.empty(target.shape[0], gpu.widest_float(target), like=target)
     )
-    _losses(
-        ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide, gpu.row_step(logits)
-    )
+    _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide, step)
     if reduction != "none":
         _reduce(ct.partition(result, 1), losses, target, ignore_index, reduction == "mean")
     finish()
@@ -230,6 +229,7 @@ def _run_backward(
     reduction: str = "mean",
     out: Array,
     wide: bool = False,
+    step: int = 0,
 ) -> None:
     if isinstance(grad, int | float):
         grad = np.asarray(grad, gpu.widest_float(target), like=target)
@@ -238,7 +238,9 @@ def _run_backward(
     if reduction == "mean":
         count = np.empty(1, np.int32, like=target)
         _counted(ct.partition(count, 1), target, ignore_index)
-    rows.launch(_backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide)
+    rows.launch(
+        _backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide, step=step
+    )
 
 
 _FLOAT64 = Precision(
@@ -246,13 +248,13 @@ _FLOAT64 = Precision(
 )
 
 
+def _wide_configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    return [config | {"wide": True} for config in (rows.configs(call, platform) if platform.is_gpu else [{}])]
+
+
 def _register(op: Op, run: Callable[..., None]) -> None:
-    tile_kernel.register(
-        op, "tile_float32", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
-    )(run)
-    tile_kernel.register(
-        op, "tile_float64", efficiency=0.2, precision=_FLOAT64, configs=lambda call: [{"wide": True}]
-    )(run)
+    tile_kernel.register(op, "tile_float32", **rows.DECLARED)(run)
+    tile_kernel.register(op, "tile_float64", efficiency=0.2, precision=_FLOAT64, configs=_wide_configs)(run)
 
 
 _register(cross_entropy, _run)

@@ -10,18 +10,11 @@ from tegula.runtime import devices
 
 SIDE, SPAN = 64, 32
 """An output tile, and a depth along K, that every GPU has room for."""
-_ROW_STEPS = {"wgpu": (64, 1024), "triton": (128, 1024, 4096)}
 
 
 def runs(array: Any) -> bool:
     """Whether launches on this array run on a GPU."""
     return devices.executor(array.device) != devices.HOST
-
-
-def row_step(array: Any) -> int:
-    """How many columns of a row a block takes at once, or 0 on the CPU."""
-    steps = _ROW_STEPS.get(devices.executor(array.device))
-    return next((step for step in steps if step >= array.shape[-1]), steps[-1]) if steps else 0
 
 
 def widest_float(array: Any) -> np.dtype[Any]:

@@ -54,17 +54,20 @@ def layer_norm_backward(
     return norms.backward_problem(grad, x, eps, weight=weight, bias=bias)
 
 
-_DECLARED: dict[str, Any] = {"efficiency": 0.8, "precision": tile_kernel.float32_rounding(invariant=True)}
-
-
-@tile_kernel.register(layer_norm, "tile", **_DECLARED)
+@tile_kernel.register(layer_norm, "tile", **rows.DECLARED)
 def _run(
-    x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5, *, out: Array
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Array,
+    step: int = 0,
 ) -> None:
-    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, bias, float(eps), True)
+    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, bias, float(eps), True, step=step)
 
 
-@tile_kernel.register(layer_norm_backward, "tile", **_DECLARED)
+@tile_kernel.register(layer_norm_backward, "tile", **rows.DECLARED)
 def _run_backward(
     grad: Array,
     x: Array,
@@ -73,5 +76,6 @@ def _run_backward(
     eps: float = 1e-5,
     *,
     out: norms.Gradients,
+    step: int = 0,
 ) -> None:
-    norms.run_backward(grad, x, weight, bias, eps, True, out)
+    norms.run_backward(grad, x, weight, bias, eps, True, out, step)

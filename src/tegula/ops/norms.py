@@ -172,7 +172,14 @@ def _add_groups(out: ct.Partition, sums: ct.Array, dtype: ct.Constant[Any]) -> N
 
 
 def run_backward(
-    grad: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, out: Any
+    grad: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    is_centred: bool,
+    out: Any,
+    step: int,
 ) -> None:
     grad_x, *grad_gains = out
     grad, x = views.with_rank(grad), views.with_rank(x)
@@ -184,7 +191,9 @@ def run_backward(
         None if gain is None else padded[:, place, : shape[1]] for place, gain in enumerate((weight, bias))
     ]
     if x.shape[0]:
-        rows.launch(_backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred)
+        rows.launch(
+            _backward, shape[0], (grad_x,), grad, x, weight, *sums, group, float(eps), is_centred, step=step
+        )
     for result, own in zip(grad_gains, sums, strict=False):
         if own is not None:
             _add_groups(ct.partition(result, _SUM_WIDTH), own, gpu.widest_float(own))

@@ -88,12 +88,9 @@ def rms_norm_backward(grad: Any, x: Any, weight: Any = None, eps: float = 1e-6) 
     return norms.backward_problem(grad, x, eps, weight=weight)
 
 
-_DECLARED: dict[str, Any] = {"efficiency": 0.8, "precision": tile_kernel.float32_rounding(invariant=True)}
-
-
-@tile_kernel.register(rms_norm, "tile", **_DECLARED)
-def _run(x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: Array) -> None:
-    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, None, float(eps), False)
+@tile_kernel.register(rms_norm, "tile", **rows.DECLARED)
+def _run(x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: Array, step: int = 0) -> None:
+    rows.launch(norms.normalize, None, (out,), views.with_rank(x), weight, None, float(eps), False, step=step)
 
 
 @ct.kernel
@@ -116,15 +113,29 @@ def _add_rms_norm(
     row.each(lambda piece: piece.store(out, norms.gained(piece, piece.load(total) * scale, weight)))
 
 
-@tile_kernel.register(add_rms_norm, "tile", **_DECLARED)
+@tile_kernel.register(add_rms_norm, "tile", **rows.DECLARED)
 def _run_added(
-    x: Array, residual: Array, weight: Array | None = None, eps: float = 1e-6, *, out: tuple[Array, Array]
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    eps: float = 1e-6,
+    *,
+    out: tuple[Array, Array],
+    step: int = 0,
 ) -> None:
-    rows.launch(_add_rms_norm, None, out, views.with_rank(x), views.with_rank(residual), weight, float(eps))
+    rows.launch(
+        _add_rms_norm, None, out, views.with_rank(x), views.with_rank(residual), weight, float(eps), step=step
+    )
 
 
-@tile_kernel.register(rms_norm_backward, "tile", **_DECLARED)
+@tile_kernel.register(rms_norm_backward, "tile", **rows.DECLARED)
 def _run_backward(
-    grad: Array, x: Array, weight: Array | None = None, eps: float = 1e-6, *, out: norms.Gradients
+    grad: Array,
+    x: Array,
+    weight: Array | None = None,
+    eps: float = 1e-6,
+    *,
+    out: norms.Gradients,
+    step: int = 0,
 ) -> None:
-    norms.run_backward(grad, x, weight, None, eps, False, out)
+    norms.run_backward(grad, x, weight, None, eps, False, out, step)

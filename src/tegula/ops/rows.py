@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
-from tegula.ops import activations, gpu, summation, views
+from tegula.dispatch import Call, Platform
+from tegula.ops import activations, summation, tile_kernel, views
+from tegula.runtime import devices
 from tegula.runtime.arrays import Spec
 
 _VECTOR_BITS, _VECTORS = 256, 4
+_GPU_STEPS = {"wgpu": (64, 1024), "triton": (128, 1024, 4096)}
 _PIECES_A_RUN = 64
 
 Step = ct.Constant[int]
@@ -20,12 +23,35 @@ def sizes(x: Spec) -> dict[str, int]:
     return {"M": math.prod(x.shape[:-1]), "D": x.shape[-1]}
 
 
-def launch(kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any) -> None:
+def _steps(device: str, width: int) -> list[int]:
+    """First the shortest piece that holds a whole row, if one does."""
+    steps = _GPU_STEPS.get(devices.canonical(device), (0,))
+    first = next((step for step in steps if step and step >= width), steps[-1])
+    return [first, *(step for step in steps if step < first)]
+
+
+def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
+    """For GPUs."""
+    return [{"step": step} for step in _steps(platform.device, call.sizes["D"])]
+
+
+DECLARED: dict[str, Any] = {
+    "efficiency": 0.8,
+    "precision": tile_kernel.float32_rounding(invariant=True),
+    "on_gpus": {"configs": configs},
+}
+
+
+def step_for(matrix: Array) -> int:
+    return _steps(devices.executor(matrix.device), matrix.shape[-1])[0]
+
+
+def launch(
+    kernel: ct.Kernel, blocks: int | None, outs: tuple[Array, ...], *arguments: Any, step: int
+) -> None:
     """Runs `kernel(*outs, *arguments, step)` with `outs` as matrices: a block a row, or `blocks` of them."""
     matrices, finishes = zip(*map(views.output_with_rank, outs), strict=True)
-    ct.launch(
-        None, (blocks or matrices[0].shape[0],), kernel, (*matrices, *arguments, gpu.row_step(matrices[0]))
-    )
+    ct.launch(None, (blocks or matrices[0].shape[0],), kernel, (*matrices, *arguments, step))
     for finish in finishes:
         finish()
 

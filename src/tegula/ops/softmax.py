@@ -126,9 +126,9 @@ def _softmax(out: ct.Array, x: ct.Array, step: rows.Step) -> None:
     row.each(lambda piece: piece.store(out, powers.again(piece) * scale))
 
 
-@tile_kernel.register(softmax, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True))
-def _run(x: Array, *, out: Array) -> None:
-    rows.launch(_softmax, None, (out,), views.with_rank(x))
+@tile_kernel.register(softmax, "tile", **rows.DECLARED)
+def _run(x: Array, *, out: Array, step: int = 0) -> None:
+    rows.launch(_softmax, None, (out,), views.with_rank(x), step=step)
 
 
 @ct.kernel
@@ -168,12 +168,10 @@ def _backward_from_result(out: ct.Array, grad: ct.Array, y: ct.Array, step: rows
     row.fetching(0, 1, 2, 3).each(write)
 
 
-@tile_kernel.register(
-    softmax_backward, "tile", efficiency=0.8, precision=tile_kernel.float32_rounding(invariant=True)
-)
-def _run_backward(grad: Array, x: Array, *, y: Array | None = None, out: Array) -> None:
+@tile_kernel.register(softmax_backward, "tile", **rows.DECLARED)
+def _run_backward(grad: Array, x: Array, *, y: Array | None = None, out: Array, step: int = 0) -> None:
     if y is None:
         can_stage = not np.may_share_memory(out, grad)
-        rows.launch(_backward, None, (out,), views.with_rank(grad), views.with_rank(x), can_stage)
+        rows.launch(_backward, None, (out,), views.with_rank(grad), views.with_rank(x), can_stage, step=step)
     else:
-        rows.launch(_backward_from_result, None, (out,), views.with_rank(grad), views.with_rank(y))
+        rows.launch(_backward_from_result, None, (out,), views.with_rank(grad), views.with_rank(y), step=step)
