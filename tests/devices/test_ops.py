@@ -1,13 +1,16 @@
 """The registry's ops on each GPU back end, against their float64 references."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tegula import dispatch, ops, quant
-from tegula.dispatch import Band, accuracy, coverage, placement, running, verification
+from tegula.dispatch import Band, accuracy, placement, running, verification
 
+ROOT = Path(__file__).parents[2]
+TABLE = runpy.run_path(ROOT / "tools" / "gpu_ops_page.py")
 OPS = sorted(ops.__all__)
 KERNELS = [(op, k.name) for op in OPS for k in dispatch.kernels(op) if k.band is not Band.REFERENCE]
 
@@ -35,7 +38,7 @@ def with_ids(sample, dtype):
 
 def first_case(op, label):
     """The first sample of that kind, of those with ids if there are any."""
-    samples = coverage.cases(dispatch.ops()[op].definition)[label]
+    samples = TABLE["cases"](dispatch.ops()[op].definition)[label]
     has_ids = [
         any(x is not y for x, y in zip(s.values(), with_ids(s, "i2").values(), strict=True)) for s in samples
     ]
@@ -86,8 +89,8 @@ def test_every_kernel_s_results_and_claims_hold(gpu, op, kernel, request, monkey
 
 
 def test_the_table_of_what_runs_where_is_current():
-    page = Path(__file__).parents[2] / "docs" / "gpu-ops.md"
-    assert page.read_text() == coverage.page(), "run: python -m tegula.dispatch.coverage > docs/gpu-ops.md"
+    page = ROOT / "docs" / "gpu-ops.md"
+    assert page.read_text() == TABLE["page"](), "run: python tools/gpu_ops_page.py > docs/gpu-ops.md"
 
 
 def test_the_table_gives_the_reason_for_a_hole(monkeypatch):
@@ -96,6 +99,6 @@ def test_the_table_gives_the_reason_for_a_hole(monkeypatch):
     monkeypatch.setattr(definition, "kernels", {})
     claim, only = dispatch.Precision(max_relative=0, invariant=True), {"dtypes": {"gate": ["float32"]}}
     dispatch.register("gated", name="k", precision=claim, also_on={"wgpu": only, "triton": {}})(max)
-    page = coverage.page()
+    page = TABLE["page"]()
     assert "| f32 f16 bf16 f64 det | f32 | f32 f16 bf16 f64 det |" in page
     assert "| `gated` | wgpu | f16 |" in page and "`k`: `gate` is float16, but it takes float32" in page

@@ -1,7 +1,8 @@
 import re
+import runpy
 from pathlib import Path
 
-from tegula.dispatch import Code, Policy, catalog
+from tegula.dispatch import Code, Policy
 
 DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "dispatch.md").read_text()
@@ -17,6 +18,5 @@ def test_the_manual_names_every_code_and_setting():
 
 
 def test_the_page_of_ops_is_current():
-    assert (DOCS / "ops.md").read_text() == catalog.page(), (
-        "run python -m tegula.dispatch.catalog > docs/ops.md"
-    )
+    page = runpy.run_path(DOCS.parent / "tools" / "ops_page.py")["page"]
+    assert (DOCS / "ops.md").read_text() == page(), "run python tools/ops_page.py > docs/ops.md"

@@ -1,5 +1,8 @@
 """Ops that are defined after torch was imported, as a user's or a plugin's are."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -128,6 +131,17 @@ def test_a_registered_gradient_is_preferred_and_may_call_ops():
     assert torch.autograd.grad(rounded(x, shift.detach()).sum(), x)[0].tolist() == [0.25] * 4
     found = torch.autograd.grad(rounded(x, shift).sum(), (x, shift))
     assert [each.tolist() for each in found] == [[0.25] * 4, [1] * 4]
+
+
+def test_the_manual_s_op_has_the_gradient_that_it_claims():
+    text = (Path(__file__).parents[2] / "docs" / "dispatch.md").read_text()
+    names = {"np": np, "dispatch": dispatch, "Spec": Spec, "x": np.ones((1, 256), np.float32)}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "running_sum" in block:
+            exec(block, names)
+    x = torch.randn(3, 5, requires_grad=True)
+    found, expected = (y.square().sum() for y in (names["running_sum"](x), x.cumsum(-1)))
+    torch.testing.assert_close(torch.autograd.grad(found, x), torch.autograd.grad(expected, x))
 
 
 def test_tuples_of_tensors_and_several_outputs(compiler):

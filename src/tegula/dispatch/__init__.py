@@ -25,7 +25,7 @@ from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile, profile
 from tegula.dispatch.receipts import Candidate, Receipt
 from tegula.dispatch.records import clear_tuning, export_tuning, import_tuning
-from tegula.dispatch.registry import Band, Kernel, MultipleOf, plugins
+from tegula.dispatch.registry import Band, MultipleOf, OpKernel, plugins
 from tegula.dispatch.samples import Sampler
 from tegula.dispatch.tuning import Trial
 from tegula.dispatch.verification import Verdict, verify
@@ -37,10 +37,10 @@ __all__ = [
     "Code",
     "Cost",
     "InvalidCall",
-    "Kernel",
     "MultipleOf",
     "NoKernelError",
     "Op",
+    "OpKernel",
     "Platform",
     "Policy",
     "Precision",

@@ -30,7 +30,7 @@ from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import Precision
 from tegula.dispatch.profiling import Profile
 from tegula.dispatch.receipts import Receipt
-from tegula.dispatch.registry import Band, Definition, Gradient, Kernel
+from tegula.dispatch.registry import Band, Definition, Gradient, OpKernel
 from tegula.errors import ArgumentError
 from tegula.runtime import devices
 from tegula.runtime.arrays import is_array
@@ -128,14 +128,14 @@ def register(
     It gives its results, or fills them in if it has a parameter `out`. A configuration arrives as
     keywords. `cost` and `accepts` are functions of the `Call` (and the `Platform`, if they take two
     arguments). A cost may also be a mapping of arithmetic expressions. The declarations are the fields
-    of `Kernel`.
+    of `OpKernel`.
     """
     definition = registry.definition_of(op)
     fields = _fields(definition, declarations | {"band": band})
 
     def decorate(function: F) -> F:
         _check_name("kernel", name, (*definition.kernels, *policies.OBJECTIVES))
-        kernel = Kernel(name=name, function=function, **fields)
+        kernel = OpKernel(name=name, function=function, **fields)
         definition.kernels = definition.kernels | {name: kernel}
         definition.invalidate()
         return function
@@ -144,10 +144,10 @@ def register(
 
 
 def _fields(definition: Definition, declarations: Mapping[str, Any]) -> dict[str, Any]:
-    """Declarations, checked and in the form that `Kernel` keeps."""
+    """Declarations, checked and in the form that `OpKernel` keeps."""
     fields = dict(declarations)
     for field in fields:
-        require_known("declaration", field, (each.name for each in dataclasses.fields(Kernel)))
+        require_known("declaration", field, (each.name for each in dataclasses.fields(OpKernel)))
     if isinstance(band := fields.get("band"), str):
         require_known("band", band, (each.name.lower() for each in Band))
         fields["band"] = Band[band.upper()]
@@ -201,7 +201,7 @@ def register_oracle(op: Op | str, oracle: Callable[..., float | None] | None) ->
     definition.invalidate()
 
 
-def kernels(op: Op | str, device: str = devices.HOST) -> list[Kernel]:
+def kernels(op: Op | str, device: str = devices.HOST) -> list[OpKernel]:
     """Every kernel of an op, with what it declares for a device."""
     registry.plugins()
     require_known("device", devices.canonical(device), (devices.HOST, *devices.GPUS))
@@ -216,7 +216,7 @@ def ops() -> dict[str, Op]:
 class Selected:
     """The kernel that `select` chose. Calling it runs that kernel, under the policy that chose it."""
 
-    def __init__(self, definition: Definition, kernel: Kernel, receipt: Receipt) -> None:
+    def __init__(self, definition: Definition, kernel: OpKernel, receipt: Receipt) -> None:
         self.name, self.kernel, self.receipt = kernel.name, kernel, receipt
         self._op, self._scope = Op(definition), policies.whole_scope()
 

@@ -9,7 +9,7 @@ from tegula.dispatch.calls import Call, Code, Packed, kind_of
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS
-from tegula.dispatch.registry import Band, Kernel, MultipleOf
+from tegula.dispatch.registry import Band, MultipleOf, OpKernel
 from tegula.runtime.arrays import Spec
 from tegula.runtime.devices import HOST, canonical
 
@@ -19,7 +19,7 @@ _DTYPE_NAMES = frozenset(dtype.name for dtype in dtypes.BY_NUMPY)
 
 
 def refusal(
-    kernel: Kernel, call: Call, platform: Platform, policy: Policy, *, is_forced: bool
+    kernel: OpKernel, call: Call, platform: Platform, policy: Policy, *, is_forced: bool
 ) -> Refusal | None:
     reasons = itertools.chain(
         _misplacements(kernel, call, platform, is_asked_for=is_forced or policy.objective == "debug"),
@@ -30,7 +30,7 @@ def refusal(
 
 
 def _misplacements(
-    kernel: Kernel, call: Call, platform: Platform, *, is_asked_for: bool
+    kernel: OpKernel, call: Call, platform: Platform, *, is_asked_for: bool
 ) -> Iterator[Refusal]:
     if call.device != HOST:
         role, tensor = next(iter(call.tensors.items()))
@@ -53,7 +53,7 @@ def _misplacements(
         yield Code.LIMIT, excess
 
 
-def _incapabilities(kernel: Kernel, call: Call, platform: Platform) -> Iterator[Refusal]:
+def _incapabilities(kernel: OpKernel, call: Call, platform: Platform) -> Iterator[Refusal]:
     if lacking := sorted(set(kernel.platform.features) - set(platform.features)):
         yield Code.FEATURES, f"it needs {', '.join(lacking)}, which {platform} lacks"
     for role, tensor in call.tensors.items():
@@ -109,7 +109,7 @@ def _is_row_major(tensor: Spec) -> bool:
     return all(size <= 1 or a == b for size, a, b in zip(tensor.shape, tensor.strides, dense, strict=True))
 
 
-def shortfalls(kernel: Kernel, policy: Policy, *, is_forced: bool) -> Iterator[Refusal]:
+def shortfalls(kernel: OpKernel, policy: Policy, *, is_forced: bool) -> Iterator[Refusal]:
     precision = kernel.precision
     if policy.strict and kernel.band is Band.REFERENCE and not is_forced:
         yield Code.STRICT, "the policy is strict, which forbids falling back to the reference"

@@ -12,7 +12,7 @@ import numpy as np
 from tegula.dispatch import lookup, pytorch, registry, running
 from tegula.dispatch.calls import is_nested, results_type
 from tegula.dispatch.lookup import flat, is_foreign
-from tegula.dispatch.registry import Definition, Kernel
+from tegula.dispatch.registry import Definition, OpKernel
 from tegula.runtime import signature_key
 from tegula.runtime.arrays import as_numpy, is_array, is_gpu_tensor
 from tegula.runtime.device_arrays import as_tensor, from_tensor
@@ -46,7 +46,7 @@ class Op:
         self,
         *arguments: Any,
         out: Any = None,
-        kernel: str | Kernel | None = None,
+        kernel: str | OpKernel | None = None,
         expect: str | None = None,
         **named: Any,
     ) -> Any:

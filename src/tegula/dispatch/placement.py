@@ -12,7 +12,7 @@ import numpy as np
 
 from tegula.dispatch.calls import Call, Code, InvalidCall, is_tensor, mapped
 from tegula.dispatch.platforms import Platform
-from tegula.dispatch.registry import Band, Definition, Kernel
+from tegula.dispatch.registry import Band, Definition, OpKernel
 from tegula.runtime import device_arrays, devices, recording
 from tegula.runtime.arrays import Spec
 from tegula.runtime.device_arrays import DeviceArray, device_of, span_of
@@ -96,7 +96,7 @@ def rows_at_once(definition: Definition, call: Call, platform: Platform) -> int 
 def fitted(
     function: Function,
     definition: Definition,
-    kernel: Kernel,
+    kernel: OpKernel,
     call: Call,
     platform: Platform,
     roles: Sequence[str],

@@ -27,7 +27,7 @@ from tegula.dispatch.calls import (
     show,
     suggestion,
 )
-from tegula.dispatch.registry import Band, Definition, Kernel
+from tegula.dispatch.registry import Band, Definition, OpKernel
 from tegula.dispatch.selection import Selection
 from tegula.errors import ArgumentError, ArgumentTypeError, CaptureError, TegulaWarning
 from tegula.runtime import devices, placeholders, recording, safety, torch_internals
@@ -285,7 +285,7 @@ class Plan:
                 records.append(record)
 
 
-def _dependencies_of(kernel: Kernel) -> tuple[Dependency, ...]:
+def _dependencies_of(kernel: OpKernel) -> tuple[Dependency, ...]:
     """What a plugin's function reads, such as a global that it passes to a launch."""
     found = dependencies.of_function(kernel.function)
     contents = (part for each in found if type(each.value) is tuple for part in each.value)

@@ -15,7 +15,7 @@ from tegula.dispatch.calls import Call, as_json, kind_of
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.precision import BOUNDS
 from tegula.dispatch.receipts import read_versioned
-from tegula.dispatch.registry import Config, Kernel
+from tegula.dispatch.registry import Config, OpKernel
 from tegula.errors import SettingError
 from tegula.runtime import devices, disk
 from tegula.runtime.arrays import Spec
@@ -41,7 +41,7 @@ def buckets(call: Call) -> dict[str, int]:
     }
 
 
-def _key(call: Call, rivals: Sequence[Kernel], platform: Platform) -> dict[str, Any]:
+def _key(call: Call, rivals: Sequence[OpKernel], platform: Platform) -> dict[str, Any]:
     tensors = call.tensors.items()
     return {
         "machine": platforms.fingerprint(platform),
@@ -100,8 +100,8 @@ def as_stored(config: Config | None) -> Any:
 
 
 def find(
-    call: Call, rivals: Sequence[Kernel], platform: Platform, bounds: Mapping[str, float]
-) -> tuple[Kernel, Config | None] | None:
+    call: Call, rivals: Sequence[OpKernel], platform: Platform, bounds: Mapping[str, float]
+) -> tuple[OpKernel, Config | None] | None:
     path = _path(_key(call, rivals, platform))
     if (record := _read(path)) is None:
         return None
@@ -118,9 +118,9 @@ def find(
 
 def keep(
     call: Call,
-    rivals: Sequence[Kernel],
+    rivals: Sequence[OpKernel],
     platform: Platform,
-    winner: Kernel,
+    winner: OpKernel,
     config: Config | None,
     seconds: float,
     errors: Mapping[str, float],

@@ -64,7 +64,7 @@ def arity(function: Callable[..., Any]) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Kernel:
+class OpKernel:
     """One way to run an op; see `register`."""
 
     name: str
@@ -100,7 +100,7 @@ class Kernel:
     """For each further device that it runs on, the declarations that differ there."""
 
     @functools.cached_property
-    def _variants(self) -> dict[str, Kernel]:
+    def _variants(self) -> dict[str, OpKernel]:
         return {
             canonical(device): dataclasses.replace(
                 self, **{"platform": Requirement(device=device), "also_on": {}, **changes}
@@ -108,7 +108,7 @@ class Kernel:
             for device, changes in self.also_on.items()
         }
 
-    def on(self, device: str) -> Kernel:
+    def on(self, device: str) -> OpKernel:
         """The kernel as it is declared for a device."""
         return self._variants.get(canonical(device), self)
 
@@ -128,7 +128,7 @@ class Kernel:
         return (self.configs and self.configs(*(call, platform)[: self._configs_arity])) or [None]
 
 
-Oracle = Callable[[Call, Kernel, Platform], float | None]
+Oracle = Callable[[Call, OpKernel, Platform], float | None]
 
 
 class Gradient(NamedTuple):
@@ -164,7 +164,7 @@ class Definition:
     """The arguments that may be the very same elements as an output."""
     batched: Collection[str] = ()
     """The arguments whose first axis counts independent rows, as that of each output does."""
-    kernels: dict[str, Kernel] = field(default_factory=dict)
+    kernels: dict[str, OpKernel] = field(default_factory=dict)
     oracle: Oracle | None = None
     plans: dict[Any, Any] = field(default_factory=dict)
     forms: dict[Any, Any] = field(default_factory=dict)
@@ -185,7 +185,7 @@ class Definition:
             error.code, f"{self.name}: {error}"
         )
 
-    def kernels_on(self, device: str) -> list[Kernel]:
+    def kernels_on(self, device: str) -> list[OpKernel]:
         return [kernel.on(device) for kernel in self.kernels.values()]
 
     def invalidate(self) -> None:

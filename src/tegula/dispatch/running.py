@@ -13,7 +13,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import placement
 from tegula.dispatch.calls import Call, mapped
 from tegula.dispatch.platforms import this_platform
-from tegula.dispatch.registry import Config, Definition, Kernel
+from tegula.dispatch.registry import Config, Definition, OpKernel
 from tegula.errors import TegulaError
 from tegula.runtime import device_arrays, devices, recording, timing
 from tegula.runtime.arrays import Spec, address_of
@@ -25,7 +25,7 @@ _WORTH_ALIGNING = 1 << 16
 
 
 def runner(
-    definition: Definition, kernel: Kernel, config: Config | None, given: Collection[str]
+    definition: Definition, kernel: OpKernel, config: Config | None, given: Collection[str]
 ) -> Callable[..., None]:
     """Gives a function of the op's arguments and `out=`. `given` names those that the caller passes.
 
@@ -125,7 +125,7 @@ def _copy(value: Any) -> Any:
 
 
 def prepared(
-    definition: Definition, kernel: Kernel, config: Config | None, call: Call, arguments: Mapping[str, Any]
+    definition: Definition, kernel: OpKernel, config: Config | None, call: Call, arguments: Mapping[str, Any]
 ) -> tuple[Callable[[], None], tuple[Array, ...]]:
     """A function that runs one kernel on these arguments, and the arrays that it writes.
 

@@ -29,7 +29,7 @@ from tegula.dispatch.overrides import Override
 from tegula.dispatch.platforms import Platform
 from tegula.dispatch.policies import OBJECTIVES, Policy
 from tegula.dispatch.receipts import Candidate, Receipt, nearest_miss
-from tegula.dispatch.registry import Band, Config, Definition, Kernel
+from tegula.dispatch.registry import Band, Config, Definition, OpKernel
 from tegula.errors import ArgumentTypeError, TegulaError
 from tegula.runtime import devices
 from tegula.runtime.arrays import Spec
@@ -50,7 +50,7 @@ _LOSSES = {
 class Selection:
     receipt: Receipt
     call: Call | None = None
-    admitted: tuple[Kernel, ...] = ()
+    admitted: tuple[OpKernel, ...] = ()
     """The kernels that may run, best first."""
     config: Config | None = None
     is_asked_for: bool = False
@@ -116,12 +116,12 @@ def choose(
     definition: Definition,
     arguments: Mapping[str, Any],
     *,
-    kernel: str | Kernel | None = None,
+    kernel: str | OpKernel | None = None,
     regime: str | None = None,
     platform: Platform | None = None,
     explains: bool = False,
 ) -> Selection:
-    """A `Kernel` object is final; a name is one override among the others."""
+    """A `OpKernel` object is final; a name is one override among the others."""
     registry.plugins()
     policy = policies.whole_scope().policy_for(definition.name)
     described = {name: describe(name, value) for name, value in arguments.items()}
@@ -145,7 +145,7 @@ def choose(
         held = Contest(definition, call, asked, platform, override, explains)
         return dataclasses.replace(held.selection(), contest=held)
 
-    if not isinstance(kernel, Kernel):
+    if not isinstance(kernel, OpKernel):
         return contest(overrides.applicable(call, kernel))
     # A kernel that won this shape's tuning keeps the configuration with which it won.
     free = contest(overrides.applicable(call, None))
@@ -166,7 +166,7 @@ def resolved(definition: Definition, arguments: Mapping[str, Any], **options: An
     return chosen
 
 
-def _candidate(kernel: Kernel, call: Call | None, refusal: filters.Refusal | None) -> Candidate:
+def _candidate(kernel: OpKernel, call: Call | None, refusal: filters.Refusal | None) -> Candidate:
     return Candidate(
         name=kernel.name,
         solution=kernel.solution,
@@ -234,7 +234,7 @@ class Contest:
         self.scores = {kernel: self._score(kernel) for kernel in able}
         self.ranked = sorted(able, key=self._rank)
 
-    def winner_for(self, call: Call) -> Kernel:
+    def winner_for(self, call: Call) -> OpKernel:
         """The first of the same kernels, were the sizes those of `call`."""
         other = copy.copy(self)
         other.call = call
@@ -242,7 +242,7 @@ class Contest:
         other.scores = {kernel: other._score(kernel) for kernel in self.ranked}
         return min(self.ranked, key=other._rank)
 
-    def _cost(self, kernel: Kernel, platform: Platform) -> Cost | None:
+    def _cost(self, kernel: OpKernel, platform: Platform) -> Cost | None:
         try:
             estimate = kernel.cost(self.call, platform) if kernel.cost else None
             cost = None if estimate is None else Cost(*map(float, vars(estimate).values()))
@@ -255,11 +255,11 @@ class Contest:
         )
         return cost if is_usable else None
 
-    def _seconds(self, kernel: Kernel) -> float | None:
+    def _seconds(self, kernel: OpKernel) -> float | None:
         cost, roofline = self.costs.get(kernel), self.platform.roofline
         return cost.seconds(roofline) if cost and roofline else None
 
-    def _score(self, kernel: Kernel) -> dict[str, float | None]:
+    def _score(self, kernel: OpKernel) -> dict[str, float | None]:
         seconds, cost = self._seconds(kernel), self.costs[kernel]
         # A time depends on the batch, so a choice that looked at it would not be invariant.
         speed = None if seconds is None or self.policy.deterministic else -seconds
@@ -288,15 +288,15 @@ class Contest:
             "priority": kernel.priority,
         }
 
-    def _rank(self, kernel: Kernel) -> tuple[Any, ...]:
+    def _rank(self, kernel: OpKernel) -> tuple[Any, ...]:
         return *(math.inf if key is None else -key for key in self.scores[kernel].values()), kernel.name
 
-    def _deciding_key(self, winner: Kernel, loser: Kernel) -> str | None:
+    def _deciding_key(self, winner: OpKernel, loser: OpKernel) -> str | None:
         return next(
             (key for key, score in self.scores[winner].items() if score != self.scores[loser][key]), None
         )
 
-    def _why_it_won(self, winner: Kernel) -> str:
+    def _why_it_won(self, winner: OpKernel) -> str:
         if self.override is not None:
             return f"{self.override.source} names {self.override.choice}"
         if len(self.ranked) == 1:
@@ -304,14 +304,14 @@ class Contest:
         key = self._deciding_key(winner, self.ranked[1])
         return f"it beats {self.ranked[1].name} on {key or 'the order of their names'}"
 
-    def _why_it_lost(self, kernel: Kernel, winner: Kernel | None) -> str:
+    def _why_it_lost(self, kernel: OpKernel, winner: OpKernel | None) -> str:
         key = self._deciding_key(winner, kernel) if winner else "override"
         if key == "speed" and self.costs[kernel] is None:
             return "its cost is unknown"
         return _LOSSES[key] if key else "it ties, and its name comes later"
 
     def _candidates(
-        self, winner: Kernel | None, reason: str, measured: Sequence[Kernel] = ()
+        self, winner: OpKernel | None, reason: str, measured: Sequence[OpKernel] = ()
     ) -> tuple[Candidate, ...]:
         found = []
         for kernel in sorted(self.ranked, key=lambda kernel: kernel is not winner):
@@ -331,7 +331,7 @@ class Contest:
             )
         return (*found, *(_candidate(kernel, self.call, why) for kernel, why in self.refusals.items() if why))
 
-    def _rivals(self, admitted: list[Kernel]) -> list[Kernel]:
+    def _rivals(self, admitted: list[OpKernel]) -> list[OpKernel]:
         """Those that tuning chooses among: it replaces bands and predictions, not what was asked for."""
         keys = (
             "oracle",

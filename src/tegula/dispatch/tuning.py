@@ -14,7 +14,7 @@ import numpy as np
 
 from tegula.dispatch import accuracy, placement, records, running, samples, selection
 from tegula.dispatch.calls import NoKernelError
-from tegula.dispatch.registry import REFERENCE, Config, Definition, Kernel
+from tegula.dispatch.registry import REFERENCE, Config, Definition, OpKernel
 from tegula.dispatch.selection import Selection
 from tegula.runtime import compilation, devices, recording, timing
 
@@ -25,7 +25,7 @@ _measuring = threading.RLock()
 
 
 class Trial(NamedTuple):
-    kernel: Kernel
+    kernel: OpKernel
     config: Config | None
     timing: timing.Timing | None
     dropped: str | None = None

@@ -15,7 +15,7 @@ from tegula.dispatch import accuracy, filters, placement, platforms, registry, r
 from tegula.dispatch.calls import Call, Code, describe, kind_of, require_known
 from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS, Precision
-from tegula.dispatch.registry import Band, Config, Definition, Kernel
+from tegula.dispatch.registry import Band, Config, Definition, OpKernel
 from tegula.dispatch.samples import CONSTANT_FAMILIES, FAMILIES, Sampler
 from tegula.runtime import devices, threads
 from tegula.runtime.arrays import is_array
@@ -83,7 +83,9 @@ def verify(
     return found
 
 
-def _judge(cases: list[_Case], verdicts: dict[Kernel, Verdict], limit: int | None, all_configs: bool) -> None:
+def _judge(
+    cases: list[_Case], verdicts: dict[OpKernel, Verdict], limit: int | None, all_configs: bool
+) -> None:
     for kernel, verdict in verdicts.items():
         refusals = [case.refusal(kernel) for case in cases]
         verdict.refusals |= {refusal[0] for refusal in refusals if refusal}
@@ -114,7 +116,7 @@ class _Case:
     def expected(self) -> tuple[Array, ...]:
         return accuracy.expected_of(self.definition, running.with_copies(self.arguments))
 
-    def refusal(self, kernel: Kernel) -> tuple[str, str] | None:
+    def refusal(self, kernel: OpKernel) -> tuple[str, str] | None:
         return filters.refusal(kernel, self.call, self.platform, _ANYTHING_GOES, is_forced=True)
 
     def _call_of(self, arguments: Mapping[str, Any]) -> Call:
@@ -126,14 +128,16 @@ class _Case:
     def _placed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: placement.to_device(value, self.device) for name, value in arguments.items()}
 
-    def _run(self, kernel: Kernel, config: Config | None, arguments: Mapping[str, Any]) -> tuple[Array, ...]:
+    def _run(
+        self, kernel: OpKernel, config: Config | None, arguments: Mapping[str, Any]
+    ) -> tuple[Array, ...]:
         run, outputs = running.prepared(self.definition, kernel, config, self._call_of(arguments), arguments)
         if not self.definition.mutates:
             accuracy.poison(outputs)
         run()
         return tuple(map(np.asarray, outputs))
 
-    def problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> list[str]:
+    def problems(self, kernel: OpKernel, config: Config | None, verdict: Verdict) -> list[str]:
         verdict.cases += 1
         verdict.kinds |= {(role, kind_of(tensor)) for role, tensor in self.call.tensors.items()}
         try:
@@ -141,7 +145,7 @@ class _Case:
         except Exception as error:
             return [f"it raised {type(error).__name__}: {error}"]
 
-    def _problems(self, kernel: Kernel, config: Config | None, verdict: Verdict) -> Iterator[str]:
+    def _problems(self, kernel: OpKernel, config: Config | None, verdict: Verdict) -> Iterator[str]:
         claim, copies = kernel.precision, self._placed(running.with_copies(self.arguments))
         results = self._run(kernel, config, copies)
         for name, copy in copies.items():

@@ -1,4 +1,4 @@
-"""Writes the page that lists the built-in ops: `python -m tegula.dispatch.catalog > docs/ops.md`."""
+"""Writes the page that lists the built-in ops: `python tools/ops_page.py > docs/ops.md`."""
 
 import inspect
 import sys
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from tegula.dispatch import registry
 from tegula.dispatch.filters import show_trait
-from tegula.dispatch.registry import Band, Definition, Kernel
+from tegula.dispatch.registry import Band, Definition, OpKernel
 
 _INTRODUCTION = """\
 # Ops
 
-This page is made from the registry by `python -m tegula.dispatch.catalog > docs/ops.md`.
+This page is made from the registry by `python tools/ops_page.py > docs/ops.md`.
 
 Each op is in `tegula.ops`. It takes NumPy arrays, torch tensors or any DLPack producer, with any strides,
 and gives back the kind that it was given. It also takes `kernel=`, `expect=` and, unless it works in place,
@@ -40,6 +40,8 @@ def _section(definition: Definition) -> Iterator[str]:
         yield f"Regimes: {', '.join(definition.regimes)}.\n"
     if definition.mutates:
         yield f"Updates in place: {', '.join(f'`{name}`' for name in definition.mutates)}.\n"
+    if len(definition.outputs or ()) > 1:
+        yield f"Gives the named tuple `({', '.join(definition.outputs)})`.\n"
     yield "| Kernel | Specialized for | Takes only | Precision |\n|---|---|---|---|"
     for kernel in definition.kernels.values():
         if Band.REFERENCE < kernel.band < Band.PLUGIN:
@@ -47,7 +49,7 @@ def _section(definition: Definition) -> Iterator[str]:
             yield f"| `{kernel.name}` | {regimes} | {'; '.join(_limits(kernel))} | {kernel.precision} |"
 
 
-def _limits(kernel: Kernel) -> Iterator[str]:
+def _limits(kernel: OpKernel) -> Iterator[str]:
     yield from (f"`{role}`: {', '.join(kinds)}" for role, kinds in kernel.dtypes.items())
     yield from (f"{symbol} {show_trait(sizes)}" for symbol, sizes in kernel.traits.items())
     if kernel.only_regimes:

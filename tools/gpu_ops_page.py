@@ -1,4 +1,4 @@
-"""Writes the table of what runs where: `python -m tegula.dispatch.coverage > docs/gpu-ops.md`."""
+"""Writes the table of what runs where: `python tools/gpu_ops_page.py > docs/gpu-ops.md`."""
 
 import sys
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ IDS = {"int32": "i32", "int64": "i64"}
 _INTRODUCTION = """\
 # Ops on GPUs
 
-This page is made from the registry by `python -m tegula.dispatch.coverage > docs/gpu-ops.md`.
+This page is made from the registry by `python tools/gpu_ops_page.py > docs/gpu-ops.md`.
 
 A cell lists the inputs for which every sample of the op has a tile kernel on that back end: the four float
 dtypes, `i32` and `i64` for ids and lengths, and `packed` for packed weights. What an op does not take is left
