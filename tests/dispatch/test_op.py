@@ -9,6 +9,7 @@ from dispatch.toys import EXACT, ROW, X
 import tegula
 from tegula import Spec, TegulaError, dispatch, ops, quant
 from tegula.dispatch import Problem, selection
+from tegula.dispatch.samples import FAMILIES
 from tegula.runtime import threads
 
 
@@ -148,7 +149,9 @@ def test_outputs_may_be_absent_or_have_no_axes(totals, kernel):
     total, rows = totals(X, kernel=kernel)
     assert (total.shape, total, rows) == ((), 66, None)
     assert totals(X, True, kernel=kernel)[1].tolist() == [6, 22, 38]
-    assert [(each.cases, each.failures) for each in dispatch.verify(totals, kernel=kernel)] == [(6, [])]
+    assert [(each.cases, each.failures) for each in dispatch.verify(totals, kernel=kernel)] == [
+        (2 * len(FAMILIES), [])
+    ]
 
 
 def test_out_has_none_exactly_where_an_output_is_absent(totals):
@@ -195,7 +198,9 @@ def test_an_op_that_works_in_place_applies_once_and_returns_its_argument(add_, o
         dispatch.warmup([(add_, x, X)])
         assert add_(y=X, x=x, kernel=kernel) is x
     np.testing.assert_array_equal(x, X)
-    assert [(each.cases, each.failures) for each in dispatch.verify(add_, kernel=kernel)] == [(3, [])]
+    assert [(each.cases, each.failures) for each in dispatch.verify(add_, kernel=kernel)] == [
+        (len(FAMILIES), [])
+    ]
 
 
 def test_an_argument_that_is_updated_must_be_writable_and_apart(add_):

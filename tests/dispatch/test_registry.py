@@ -7,6 +7,7 @@ from dispatch.toys import X, double, doubled
 
 from tegula import Spec, TegulaError, dispatch, ops
 from tegula.dispatch import Band, Precision, UnknownNameError
+from tegula.dispatch.samples import FAMILIES
 
 
 def test_an_op_keeps_its_contract_s_text_and_gains_the_shared_keywords(toy):
@@ -75,7 +76,9 @@ def test_a_kernel_may_fill_out_and_leave_defaults_to_the_op(toy):
 
 def test_a_kernel_without_an_unused_parameter_is_called_alike_everywhere(toy):
     dispatch.register(toy.op, name="short", precision=Precision(max_relative=0))(lambda a: 2 * a)
-    assert [(verdict.cases, verdict.failures) for verdict in dispatch.verify(toy.op)] == [(9, [])]
+    assert [(verdict.cases, verdict.failures) for verdict in dispatch.verify(toy.op)] == [
+        (3 * len(FAMILIES), [])
+    ]
 
 
 @pytest.mark.parametrize(

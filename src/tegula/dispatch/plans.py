@@ -100,7 +100,7 @@ class Plan:
         )
         self.is_resizable = platform.device == devices.HOST and not self._surprise
         self.is_resizable &= self._kernel.band is not Band.REFERENCE
-        is_built_in = getattr(self._kernel.function, "__module__", "").startswith("tegula.ops.")
+        is_built_in = str(getattr(self._kernel.function, "__module__", "")).startswith("tegula.ops.")
         # All that built-in ops check is indices and counts.
         if is_built_in and not any(kind_of(x).startswith(("int", "uint")) for x in call.tensors.values()):
             self._check_values = None
