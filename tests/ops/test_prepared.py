@@ -1,5 +1,6 @@
 """Constant operands that `dispatch.prepare` lays out once."""
 
+import operator
 import pickle
 
 import numpy as np
@@ -11,6 +12,8 @@ from tegula import dispatch, ops, quant
 from tegula.dispatch import Platform, calls
 from tegula.ops.convolution import patches
 from tegula.ops.convolution.filters import PackedFilters
+from tegula.runtime import sizes
+from tegula.runtime.tracing import Replayer
 
 
 def image(rng, *shape):
@@ -69,6 +72,29 @@ def test_every_configuration_of_them_can_be_tuned(layer, rng):
     trials = dispatch.tune(op, image(rng, 2, channels, 9, 9), filters, **options)
     dispatch.clear_tuning()
     assert len(trials) > 1 and {trial.dropped for trial in trials} <= {None, "the time budget ran out"}
+
+
+@pytest.mark.parametrize("layer", ["stem", "1x1"])
+def test_few_programs_serve_a_fused_layer_at_every_batch_size(layer, rng):
+    (op, channels, _, options), (weight, filters) = LAYERS[layer], prepared(layer, rng)
+
+    def fused(x, gate, out):
+        op(x, filters, **options, epilogue=operator.mul, operands=(gate,), out=out)
+
+    batch, (_, *shape) = (
+        sizes.variable("batch"),
+        op(image(rng, 1, channels, 32, 32), filters, **options).shape,
+    )
+    run = Replayer(fused, {0: (batch, channels, 32, 32), 1: (batch, shape[0], 1, 1), 2: (batch, *shape)})
+    for count in range(1, 25):
+        x, gate, out = (
+            image(rng, count, channels, 32, 32),
+            image(rng, count, shape[0], 1, 1),
+            image(rng, count, *shape),
+        )
+        run(x, gate, out)
+    assert_close(out, op(x, weight, kernel="reference", **options) * gate, 2e-4)
+    assert len(run.programs) <= 10
 
 
 def test_they_survive_a_pickle_and_a_profile(rng):

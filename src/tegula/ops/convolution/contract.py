@@ -115,6 +115,8 @@ def sample(
         image = np.moveaxis(np.ascontiguousarray(np.moveaxis(image, -3, -1)), -1, -3)
     return {
         "x": image[..., ::-1] if layout == "reversed" else image,
-        "weight": draw.normal(weight, dtype, scale=0.1),
+        "weight": draw.normal(weight, dtype, scale=0.1)
+        if draw.family != "long"
+        else draw.floats(weight, dtype),
         "bias": draw.normal((biases,), dtype) if biases else None,
     }

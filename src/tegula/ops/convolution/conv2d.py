@@ -65,6 +65,16 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
     def sample(x: tuple[int, ...], weight: tuple[int, ...], *rest: Any, **options: Any) -> dict[str, Any]:
         return contract.sample(draw, x, weight, *rest) | options
 
+    if draw.family == "long":
+        channels = draw.length(3)
+        yield sample(
+            (1, channels // 3, 3, 4), (5, channels // 3, 3, 3), 5, "float32", "channels-last", padding=1
+        )
+        yield sample((1, channels, 2, 3), (5, channels, 1, 1), 5, "float32", "channels-last")
+        yield sample((1, channels // 4, 8, 16), (5, channels // 4, 1, 1), 5, "float32", "planar")
+        yield sample((1, 3, 70, 71), (3, 1, 64, 64), 3, "float32", "channels-last", groups=3)
+        yield sample((1, 16, 11, 12), (4, 16, 5, 5), 4, "float32", "planar")
+        return
     for dtype in FLOATS:
         yield sample(
             (2, 35, 9, 11), (21, 35, 3, 2), 21, dtype, "channels-last", stride=(1, 2), padding=(2, 1)

@@ -46,7 +46,13 @@ def _clear(out: ct.Partition) -> None:
 def framed_pixels(image: Array, starts: list[int], ends: list[int]) -> Array:
     """In a frame of zeros, with so many lines and columns at each end."""
     (images, channels, height, width), (above, before) = image.shape, starts
-    shape = images, above + height + max(0, ends[0]), before + width + max(0, ends[1]), channels
+    # Kernels are compiled for how far an array's size divides 16, which this keeps the same for every batch.
+    shape = (
+        images,
+        above + height + max(0, ends[0]),
+        ct.cdiv(before + width + max(0, ends[1]), 16) * 16,
+        channels,
+    )
     framed = np.empty(shape, image.dtype, like=image)
     _clear(ct.partition(framed.reshape(-1), 4096))
     move(framed[:, above : above + height, before : before + width], pixels_of(image))

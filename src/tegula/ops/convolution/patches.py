@@ -20,7 +20,7 @@ from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.runtime import symbolic
 
 # Multiples of the 6 rows that a register block has, and a plane of 7 by 7.
-_HEIGHTS = (198, 102, 49)
+_HEIGHTS, _PLENTY = (198, 102, 49), 1024
 # Copying an element into a tile takes about as long as this many multiply-adds.
 _COPY_COST = 10
 _EXACT_DEPTH, _FEW_CHANNELS, _DEEPEST_PATCH = 32, 32, 256
@@ -292,7 +292,8 @@ def configs(
     if platform.is_gpu:
         columns = max(panel, min(gpu.SIDE, views.power_of_two(outputs, 16)))
         return [{"tile": (rows, columns), "depth": gpu.SPAN} for rows in (gpu.SIDE, gpu.SIDE // 2)]
-    pixels = pixels if pixels <= _HEIGHTS[0] else symbolic.rounded_up(pixels)
+    if pixels > _HEIGHTS[0]:  # Then one choice serves many sizes.
+        pixels = symbolic.rounded_up(min(pixels, _PLENTY * platform.threads))
     if panel == 1:
         widest = views.power_of_two(outputs, 8)
         tiles = [(rows, min(columns, widest)) for rows in _HEIGHTS[:2] for columns in (256, 128, 64)]

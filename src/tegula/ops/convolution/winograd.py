@@ -24,7 +24,7 @@ _DEPTH, _WIDTH, _HEIGHTS = 32, 32, (6, 18, 24, 36, 48, 66)
 # Transforming a filter takes as long as multiplying it with so many patches, and the other way round.
 _FILTER_COST, _PATCH_COST = 14, 20
 # An output has the rounding of its patch's largest products. Past this ratio that could break the claim.
-_MOST_CANCELLED = 128
+_MOST_CANCELLED, _MOST_CHANNELS = 128, 1 << 14
 PRECISION = Precision(
     max_relative=1e-3,
     bit_stable=True,
@@ -174,6 +174,8 @@ def _repair(
 def refusal(call: Call, platform: Platform) -> tuple[str, str] | None:
     if platform.is_gpu:
         return Code.LIMIT, "its 36 accumulators are too large for a GPU's registers"
+    if call.tensors["weight"].shape[1] > _MOST_CHANNELS:
+        return Code.TRAIT, f"its sums over more than {_MOST_CHANNELS} channels could break its claim"
     settings = {pair(name, call.arguments[name]) for name in ("stride", "dilation")}
     if (
         call.tensors["weight"].shape[2:] != (_TAPS, _TAPS)
