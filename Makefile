@@ -48,5 +48,5 @@ $(BIN)/python:
 # llama.cpp is built here, for this CPU, which takes some minutes.
 .venv/peers.installed: .venv/dev.installed
 	CMAKE_ARGS="-DCMAKE_SUPPRESS_REGENERATION=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF" \
-	$(BIN)/pip install --quiet $(TORCH) llama-cpp-python==0.3.38 onnx onnxruntime
+	$(BIN)/pip install --quiet $(TORCH) llama-cpp-python==0.3.38 onnx onnxruntime onnxscript openvino
 	touch $@

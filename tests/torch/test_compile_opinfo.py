@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from tegula.torch.compiler.backend import backend
 
 # Their results are random, unset, or one of many right ones.
-UNSETTLED = """empty rand bernoulli normal uniform multinomial exponential cauchy geometric dropout rrelu fractional
+UNSETTLED = """empty rand bernoulli normal uniform multinomial exponential cauchy
+    geometric dropout rrelu fractional
     svd eig pca lstsq jiterator resize sparse scaled_dot_product multi_head unpool as_strided gumbel"""
 PARTS = 60
 

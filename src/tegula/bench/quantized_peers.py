@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.bench import harness
+from tegula.bench import harness, runtimes
 from tegula.compiler.semantics import Array
 from tegula.runtime import threads
 
@@ -93,7 +93,7 @@ def ggml(x: Array, blocks: Array, kind: str, copies: int, *, repack: bool) -> It
 
 def onnx_runtime(x: Array, codes: Array, scales: Array, bits: int, copies: int) -> Product:
     """`MatMulNBits` on int8 activations. `codes [N, K]` lie around their midpoint, in groups of 32."""
-    runtime, onnx = harness.peer("onnxruntime"), harness.peer("onnx")
+    onnx = harness.peer("onnx")
     (columns, depth), helper = codes.shape, onnx.helper
     stored = (codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes).reshape(columns, depth // 32, -1)
     options = {"K": depth, "N": columns, "bits": bits, "block_size": 32, "accuracy_level": 4}
@@ -125,11 +125,6 @@ def onnx_runtime(x: Array, codes: Array, scales: Array, bits: int, copies: int) 
         ir_version=10,
         opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
     )
-    settings = runtime.SessionOptions()
-    settings.intra_op_num_threads = threads.get_num_threads()
     # Its optimizer would notice that the copies are equal, and multiply with only one.
-    settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(
-        model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
-    )
+    session = runtimes.onnx_session(model.SerializeToString(), optimize=False)
     return lambda: session.run(None, {"x": x})[-1]
