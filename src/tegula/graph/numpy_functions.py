@@ -113,6 +113,14 @@ def _reduction(numpy_function: Any, reduce: Callable[..., Node]) -> Callable[...
     return traced
 
 
+def _greatest(x: Node, axes: Sequence[int]) -> Node:
+    return p.reduce(x, "max", axes)
+
+
+def _least(x: Node, axes: Sequence[int]) -> Node:
+    return p.reduce(x, "min", axes)
+
+
 def _variance(x: Node, axes: Sequence[int], ddof: float = 0) -> Node:
     return f.variance(x, axes, ddof)
 
@@ -158,12 +166,9 @@ def _pad(array: Node, pad_width: Any, mode: str = "constant", constant_values: f
 
 
 def _clip(a: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
-    for function, bound in (
-        (np.maximum, min if a_min is None else a_min),
-        (np.minimum, max if a_max is None else a_max),
-    ):
-        a = a if bound is None else ufunc(function, [a, bound])
-    return a
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = a if low is None else ufunc(np.maximum, [a, low])
+    return a if high is None else ufunc(np.minimum, [a, high])
 
 
 def _repeat(a: Node, repeats: int, axis: int | None = None) -> Node:
@@ -218,7 +223,8 @@ _VIEWS: dict[Any, Callable[..., Any]] = {
     np.split: _split,
 }
 GIVE_VIEWS = frozenset(_VIEWS)
-_FUNCTIONS: dict[Any, Callable[..., Any]] = _VIEWS | {
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **_VIEWS,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.copy: lambda a: a,
@@ -229,12 +235,12 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = _VIEWS | {
     np.arange: lambda stop, dtype=INDEX: cast(p.iota(stop), dtype),
     np.sum: _reduction(np.sum, lambda x, axes: p.reduce(x, "add", axes)),
     np.prod: _reduction(np.prod, lambda x, axes: p.reduce(x, "mul", axes)),
-    **{
-        each: _reduction(each, lambda x, axes: p.reduce(x, "max", axes)) for each in (np.max, np.amax, np.any)
-    },
-    **{
-        each: _reduction(each, lambda x, axes: p.reduce(x, "min", axes)) for each in (np.min, np.amin, np.all)
-    },
+    np.max: _reduction(np.max, _greatest),
+    np.amax: _reduction(np.amax, _greatest),
+    np.any: _reduction(np.any, _greatest),
+    np.min: _reduction(np.min, _least),
+    np.amin: _reduction(np.amin, _least),
+    np.all: _reduction(np.all, _least),
     np.mean: _reduction(np.mean, f.mean),
     np.var: _reduction(np.var, _variance),
     np.std: _reduction(np.std, lambda x, axes, ddof=0: apply("sqrt", _variance(x, axes, ddof))),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,10 @@ from tegula.graph.ir import GraphError, Node
 from tegula.runtime import sizes
 from tegula.runtime.arrays import as_numpy, is_array
 from tegula.runtime.sizes import Extent, Size
+
+# These are NumPy's functions of the same names.
+_METHODS = {"sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "argsort", "any", "all"}
+_METHODS |= {"cumsum", "cumprod", "clip", "take", "dot", "copy", "swapaxes", "squeeze", "ravel", "repeat"}
 
 
 def node_of(value: Any) -> Node:
@@ -35,10 +40,6 @@ def _unwrapped(value: Any) -> Any:
     return node_of(value) if is_tensor and not isinstance(value, type) else value
 
 
-def _method(function: Callable[..., Any]) -> Any:
-    return lambda self, *arguments, **named: function(self, *arguments, **named)
-
-
 class SymbolicArray(NDArrayOperatorsMixin):
     __slots__ = ("is_shared", "node")
 
@@ -52,14 +53,11 @@ class SymbolicArray(NDArrayOperatorsMixin):
     size = property(lambda self: f.count(self.shape))
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-2, -1))
-    sum, prod, mean, var, std, max, min = map(
-        _method, (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min)
-    )
-    argmax, argmin, argsort, cumsum, cumprod = map(
-        _method, (np.argmax, np.argmin, np.argsort, np.cumsum, np.cumprod)
-    )
-    any, all, clip, take, dot, copy = map(_method, (np.any, np.all, np.clip, np.take, np.dot, np.copy))
-    swapaxes, squeeze, ravel, repeat = map(_method, (np.swapaxes, np.squeeze, np.ravel, np.repeat))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        return functools.partial(getattr(np, name), self)
 
     def __repr__(self) -> str:
         return f"SymbolicArray(shape={self.shape}, dtype={self.dtype})"

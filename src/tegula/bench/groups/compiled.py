@@ -62,11 +62,15 @@ WORKS = {
     "MiniLM, 1x16": Work(lambda: _pretrained(_MINI), lambda: _text(1, 16), 1.4),
     "MiniLM, 32x128": Work(lambda: _pretrained(_MINI), lambda: _text(32, 128), 1.15),
     "BERT, 1x128": Work(lambda: _pretrained("google-bert/bert-base-uncased"), lambda: _text(1, 128), 1.1),
-    "ViT": Work(lambda: _pretrained("google/vit-base-patch16-224", "AutoModelForImageClassification"), _image, 1.1),
+    "ViT": Work(
+        lambda: _pretrained("google/vit-base-patch16-224", "AutoModelForImageClassification"), _image, 1.1
+    ),
     "Whisper's encoder": Work(
         lambda: _pretrained("openai/whisper-tiny").encoder, lambda: _noise("input_features", 1, 80, 3000), 1.1
     ),
-    "ResNet-50": Work(lambda: _pretrained("microsoft/resnet-50", "AutoModelForImageClassification"), _image, 1.0, False),
+    "ResNet-50": Work(
+        lambda: _pretrained("microsoft/resnet-50", "AutoModelForImageClassification"), _image, 1.0, False
+    ),
     "MobileNetV2": Work(_mobilenet, _image, 1.0, False),
 }
 
@@ -93,11 +97,16 @@ def measure(name: str, folder: Path, with_inductor: bool = True) -> Iterator[Res
     eager = {"eager mode": lambda: model(**inputs)}
     yield harness.compare(f"{name}, not frozen", plain, eager, _OVER_EAGER, rounds=_ROUNDS)
     if work.is_encoder:
-        ours, theirs = runtimes.compiled(model, inputs, "tegula", quantize="q8_0"), runtimes.onnx_runtime_int8(path, inputs)
+        ours, theirs = (
+            runtimes.compiled(model, inputs, "tegula", quantize="q8_0"),
+            runtimes.onnx_runtime_int8(path, inputs),
+        )
         with dispatch.policy(op="linear", max_error=INT8_ERROR):
             errors = _error(ours(), expected), _error(theirs(), expected)
             if errors[0] > errors[1]:
-                raise TegulaError(f"{name}: the error in q8_0 is {errors[0]:.2g}, above the peer's {errors[1]:.2g}")
+                raise TegulaError(
+                    f"{name}: the error in q8_0 is {errors[0]:.2g}, above the peer's {errors[1]:.2g}"
+                )
             label = f"{name}, q8_0 (error {errors[0]:.1%}, the peer's {errors[1]:.1%})"
             yield harness.compare(label, ours, {"ONNX Runtime, int8": theirs}, None, rounds=_ROUNDS)
 
@@ -162,7 +171,11 @@ def cold_compile() -> Result:
         with tempfile.TemporaryDirectory() as empty:
             caches = dict.fromkeys(("TEGULA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)
             command = [sys.executable, "-c", _COLD_COMPILE, *words]
-            return [float(subprocess.run(command, env=os.environ | caches, capture_output=True, check=True).stdout)]
+            return [
+                float(
+                    subprocess.run(command, env=os.environ | caches, capture_output=True, check=True).stdout
+                )
+            ]
 
     times = seconds("tegula", "freeze"), seconds("inductor", "freezing")
     return harness.result_of("MiniLM, a cold compile", "Inductor", *times, 2.5)
