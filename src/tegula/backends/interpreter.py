@@ -53,17 +53,6 @@ def run(kernel: ir.Kernel, grid: Sequence[int], arguments: Sequence[Any]) -> Non
             machine.run(kernel.body)
 
 
-def run_guard(kernel: ir.Kernel, grid: Sequence[int], arguments: Sequence[Any]) -> None:
-    """Makes only the checks that run once a launch. They read no memory, so arrays may be of any kind."""
-    machine = _Machine(grid)
-    for param, argument in zip(kernel.entry.params, arguments, strict=True):
-        if not param.type.is_memory:
-            machine.values[param] = semantics.literal(argument, param.dtype)
-    with np.errstate(all="ignore"):
-        machine.run(kernel.entry)
-        machine.run(kernel.guard)
-
-
 _UPDATES: dict[str, Callable[..., Any]] = {
     "xchg": lambda old, new: new,
     "cas": lambda old, expected, new: new if old.tobytes() == expected.tobytes() else old,

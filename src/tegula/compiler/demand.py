@@ -11,7 +11,7 @@ class Demand:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._rooms: dict[Value, list[Rooms]] = {}
         self._place = {op: place for place, op in enumerate(kernel.walk())}
-        self._owners = {region: op for op in kernel.walk() for region in op.regions}
+        self._owners = ir.owners(kernel)
         self._changed = True
         while self._changed:
             self._changed = False
@@ -58,14 +58,14 @@ class Demand:
         loop = self._owners.get(place.block) if place.op is None else None
         if loop is None or loop.kind != "for" or place is not place.block.params[0]:
             return None
-        stop, step = loop.operands[1:3]
+        stop, step = loop.stop, loop.step
         return (stop,) if stop.constant is None and (step.constant or 0) > 0 else None
 
     def _wanted(self, op: Op) -> list[list[Rooms] | None]:
         """What `op` needs of each operand."""
         wanted: list[list[Rooms] | None] = [None] * len(op.operands)
         if op.kind == "store":
-            wanted[-1] = [(room,) if room.constant is None else None for room in ir.Window.of(op).rooms]
+            wanted[-1] = [(room,) if room.constant is None else None for room in op.rooms]
         if len(op.results) != 1 or not op.operands:
             return wanted
         result, source = self.rooms(op.result), op.operands[0].shape
@@ -82,7 +82,7 @@ class Demand:
             case "insert":
                 wanted[0] = result
             case "extract":
-                places = zip(op.operands[1:], op.result.shape, strict=True)
+                places = zip(op.indices, op.result.shape, strict=True)
                 wanted[0] = [self._below(place) if size == 1 else None for place, size in places]
             case "reduce":
                 wanted[0] = [*result[: op.attrs["axis"]], None, *result[op.attrs["axis"] :]]

@@ -11,7 +11,7 @@ def origins(kernel: ir.Kernel, memory: Value) -> set[Value]:
     if memory.block is kernel.entry:
         return {memory}
     if memory.kind == "memory_at":
-        return origins(kernel, memory.operands[0])
+        return origins(kernel, memory.memory)
     if memory.op is not None and memory.kind == "if":
         place = memory.op.results.index(memory)
         return set().union(*(origins(kernel, arm.results[place]) for arm in memory.op.regions))
@@ -23,12 +23,12 @@ def origins(kernel: ir.Kernel, memory: Value) -> set[Value]:
 
 
 def written_memory(kernel: ir.Kernel) -> set[Value]:
-    return set().union(*(origins(kernel, op.operands[0]) for op in kernel.walk() if op.kind in ir.WRITES))
+    return set().union(*(origins(kernel, op.memory) for op in kernel.walk() if op.kind in ir.WRITES))
 
 
 def known_iterations(loop: ir.Op) -> int | None:
     if loop.kind == "for":
-        start, stop, step = (bound.constant for bound in loop.operands[:3])
+        start, stop, step = (bound.constant for bound in loop.bounds)
         if None not in (start, stop, step):
             return max(0, -int((start - stop) // step))
     return None
@@ -43,8 +43,8 @@ def work_of(block: Block) -> int:
         if op.kind in ir.LOOPS:
             count = known_iterations(op)
             work += inner * (_ASSUMED_TURNS if count is None else count)
-        elif op.kind.startswith("mma"):
-            work += op.result.size * op.operands[0].shape[-1] // 2
+        elif op.kind in ir.PRODUCTS:
+            work += op.result.size * op.x.shape[-1] // 2
         elif op.kind not in ir.SHAPE_OPS:
             work += inner + size * (10 if op.kind in semantics.TRANSCENDENTALS else 1)
     return work

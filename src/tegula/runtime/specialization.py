@@ -11,17 +11,17 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tegula import debug
-from tegula.backends import interpreter
 from tegula.backends.cpu import jit, lower
 from tegula.backends.cpu.target import Target, host
 from tegula.backends.device import CompiledKernel
 from tegula.compiler import effects
 from tegula.compiler.frontend.dependencies import Dependency, have_changed
+from tegula.compiler.host import HostChecks
 from tegula.compiler.ir import LOOPS, Kernel, Op
 from tegula.compiler.passes.checks import CheckReport
 from tegula.compiler.printer import format_kernel
@@ -29,8 +29,6 @@ from tegula.lazy import cached_property
 from tegula.runtime import compilation, devices, disk, native
 from tegula.runtime.native import pool
 from tegula.runtime.signature import Signature
-
-_MOST_PASSED_GUARDS = 256
 
 
 @dataclass
@@ -73,7 +71,6 @@ class Specialization:
         self._call = call
         self._code: _Code | None = None
         self._programs: dict[devices.Queue, CompiledKernel] = {}
-        self._passed_guards: set[tuple[Any, ...]] = set()
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
             slot for slot, param in enumerate(kernel.entry.params) if param in memories
@@ -177,14 +174,10 @@ class Specialization:
         debug.show("asm", f"{self.name} for {queue.name}", lambda: program.source)
         return program
 
-    def run_guard(self, grid: Sequence[int], values: Sequence[Any]) -> None:
+    @cached_property
+    def run_guard(self) -> HostChecks:
         """For a GPU, the checks that run once a launch are made on the host."""
-        numbers = (*grid, *(value for value in values if isinstance(value, int | float)))
-        if self.kernel_ir.guard.ops and numbers not in self._passed_guards:
-            interpreter.run_guard(self.kernel_ir, grid, values)
-            if len(self._passed_guards) >= _MOST_PASSED_GUARDS:
-                self._passed_guards.clear()
-            self._passed_guards.add(numbers)
+        return HostChecks(self.kernel_ir, self.kernel_ir.guard.ops)
 
     def entry(self, written_mask: int, *, with_code: bool = True) -> bytes:
         """The record by which native code runs this specialization; see `native.pool`.
@@ -217,7 +210,7 @@ class Specialization:
         if site == pool.CANCELLED:
             return KeyboardInterrupt()
         check = self._sites[site]
-        error: BaseException = check.attrs["site"].failure(details[: len(check.operands) - 1])
+        error: BaseException = check.attrs["site"].failure(details[: len(check.details)])
         return error
 
 

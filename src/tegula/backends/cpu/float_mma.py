@@ -11,7 +11,7 @@ from tegula.backends.cpu.loops import Span
 from tegula.backends.cpu.memory import CACHE_LINE, Window
 from tegula.backends.cpu.product import Lookahead, Product, each_matrix
 from tegula.backends.cpu.tiles import Source, Tiles
-from tegula.compiler.ir import Op, Value, without_shape_ops
+from tegula.compiler.ir import Op, without_shape_ops
 
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
@@ -50,10 +50,6 @@ def _register_block(product: Product, lanes: int) -> tuple[int, int]:
     return rows, vectors * lanes
 
 
-def _is_constant(value: Value) -> bool:
-    return without_shape_ops(value).kind == "const"
-
-
 def _sums_from_zero(
     product: Product, zeros: list[Val], span: Span, add: Callable[[list[Slot], Index, Span], None]
 ) -> list[Val]:
@@ -83,7 +79,8 @@ def _outer_products(product: Product, lanes: int) -> None:
     tiles, element = product.tiles, product.result.element
     block = _register_block(product, lanes)
     is_shallow = product.depth <= _UNROLLED_DEPTH
-    is_chained = product.depth <= (_LONGEST_CHAIN if _is_constant(product.acc) else _CHAINED_DEPTH)
+    starts_afresh = without_shape_ops(product.acc).kind == "const"
+    is_chained = product.depth <= (_LONGEST_CHAIN if starts_afresh else _CHAINED_DEPTH)
     depth = None if is_shallow else product.useful_depth()
     x = product.staged(product.x, (product.needed_rows, depth), element)
     packs = not _reads_well(product, block)

@@ -82,7 +82,7 @@ def _prefetches_before_products(block: Block) -> set[Op]:
     """Those of the size of the next float product. It spreads them over its work, where a burst stalls."""
     found, size = set(), 0
     for op in reversed(block.ops):
-        if op.regions or op.kind in ("mma", "mma_scaled"):
+        if op.regions or op.kind in ir.PRODUCTS:
             size = op.result.size if op.kind == "mma" and not integer_mma.applies(op) else 0
         elif op.kind == "prefetch" and math.prod(op.attrs["shape"]) == size:
             found.add(op)
@@ -156,7 +156,7 @@ class _Statements:
         self._fusable(op)
 
     def _store(self, op: Op) -> None:
-        tile = op.operands[-1]
+        tile = op.tile
         window = self.tiles.open_window(op, tile.shape)
         unit = [axis for axis, stride in enumerate(window.strides) if stride == 1 and tile.shape[axis] > 1]
         self.tiles.copy(tile, window.write, window.rooms, sink_axis=unit[-1] if unit else None)
@@ -166,7 +166,7 @@ class _Statements:
         if op in self._deferred:
             self.tiles.prefetches.append(window)
             return
-        line = memory.CACHE_LINE // op.operands[0].dtype.itemsize
+        line = memory.CACHE_LINE // op.memory.dtype.itemsize
         spans = [
             Span(size, line if stride == 1 else 1)
             for size, stride in zip(window.shape, window.strides, strict=True)
@@ -187,14 +187,15 @@ class _Statements:
 
             self.tiles.access(op, indices, lambda pointer: pointer.store(value), scattered, lambda: None)
 
-        self.tiles.copy(op.operands[3], write, [None] * len(op.operands[3].shape))
+        self.tiles.copy(op.tile, write, [None] * len(op.tile.shape))
 
     def _atomic(self, op: Op) -> None:
         tiles, result = self.tiles, self.tiles.buffer_for(op.result)
 
         def element(starts: list[Index], _: list[int]) -> None:
-            offset, present, *updates = (to_memory(tiles.at(x, tuple(starts))) for x in op.operands[1:])
-            pointer = self.scalars[op.operands[0]].offset(offset, updates[0].ty)
+            operands = op.offsets, op.mask, *op.tiles
+            offset, present, *updates = (to_memory(tiles.at(x, tuple(starts))) for x in operands)
+            pointer = self.scalars[op.memory].offset(offset, updates[0].ty)
             old = self.code.either(
                 present.ne(0), lambda: self._update(op, pointer, updates), lambda: updates[0]
             )
@@ -256,7 +257,7 @@ class _Statements:
             self.code.call(PRINT_SYMBOL, None, self.code.const(self.sites[op]), table)
 
     def _repack(self, op: Op) -> None:
-        source, value = op.operands[0], op.result
+        source, value = op.source, op.result
         if value.size <= source.size:
             self._fusable(op)
             return
@@ -283,7 +284,7 @@ class _Statements:
 
     def _materialize(self, op: Op) -> None:
         buffer = self.tiles.buffer_for(op.result)
-        self.tiles.copy(op.operands[0], buffer.write, [None] * len(op.result.shape))
+        self.tiles.copy(op.source, buffer.write, [None] * len(op.result.shape))
         self._define(op.result, buffer)
 
     def _insert(self, op: Op) -> None:
@@ -353,7 +354,7 @@ class _Statements:
                 self._assign(homes, region.results, op.results)
 
         self.code.either(
-            self.scalars[op.operands[0]], *(functools.partial(arm, region) for region in op.regions)
+            self.scalars[op.condition], *(functools.partial(arm, region) for region in op.regions)
         )
         self._bind(op.results, homes)
 
@@ -375,7 +376,7 @@ class _Statements:
     def _for(self, op: Op) -> None:
         homes, turn = self._loop(op)
         index = op.regions[0].params[0]
-        start, stop, step = (self.scalars[bound] for bound in op.operands[:3])
+        start, stop, step = (self.scalars[bound] for bound in op.bounds)
         with self._counting(op, _turns(start, stop, step)) as count:
             position, ty = count * step.to(I64) + start.to(I64), start.ty
             # The counter lies between its bounds; saying so lets LLVM keep addresses in 64 bits.
@@ -429,7 +430,7 @@ class _Statements:
     def _while(self, op: Op) -> None:
         code, (homes, turn) = self.code, self._loop(op)
         body, after = code.new_label(), code.new_label()
-        code.branch(self.scalars[op.operands[0]], body, after)
+        code.branch(self.scalars[op.condition], body, after)
         code.label = body
         turn()
         self.work_until_poll.set(self.work_until_poll.get() - _iteration_work(op))

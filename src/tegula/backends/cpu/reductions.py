@@ -22,8 +22,8 @@ class _Fold:
     def __init__(self, tiles: Tiles, op: Op, results: Sequence[Window]) -> None:
         self.tiles, self.op, self.results = tiles, op, results
         self.axis: int = op.attrs["axis"]
-        self.inputs = op.operands[: len(results)]
-        self.identities = [tiles.scalars[identity] for identity in op.operands[len(results) :]]
+        self.inputs = op.tiles
+        self.identities = [tiles.scalars[identity] for identity in op.identities]
         self.shape = self.inputs[0].shape
         reading = sum(tiles.plan.cost(x) for x in self.inputs if tiles.plan.is_fused(x))
         self.cost = reading + len(op.regions[0].ops)

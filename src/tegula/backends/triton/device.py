@@ -15,9 +15,8 @@ import triton
 
 from tegula.backends.device import Adapter, DeviceError, Operand
 from tegula.backends.triton import compiled, reports
-from tegula.backends.triton.host_checks import HostChecks
 from tegula.backends.triton.source import Source, generate
-from tegula.compiler import ir, semantics
+from tegula.compiler import host, ir, semantics
 from tegula.compiler.semantics import Array
 
 _OLDEST_TRITON = (3, 6)
@@ -43,14 +42,14 @@ class TritonProgram:
         self.generated = generate(kernel, device.adapter.vendor)
         self.source = self.generated.text
         self._constants = device.upload(np.frombuffer(self.generated.constants, np.uint8))
-        self._checks = HostChecks(kernel)
+        self._check = host.HostChecks(kernel, host.block_checks(kernel))
         self._variants: dict[tuple[bool, ...], Start] = {}
 
     def prepare(self, grid: Sequence[int], arguments: Sequence[Any]) -> Launch:
         source, blocks = self.generated, math.prod(grid)
         if blocks > _MAX_BLOCKS:
             raise DeviceError(f"the grid {tuple(grid)} has {blocks} blocks, but a launch takes {_MAX_BLOCKS}")
-        self._checks.verify(grid, arguments)
+        self._check(grid, arguments)
         storages = [self._constants]
 
         def address(operand: Operand) -> int:

@@ -12,10 +12,10 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tegula.backends.triton import host_checks, library, products, transposed
+from tegula.backends.triton import library, products, transposed
 from tegula.backends.triton.lower import Lowering
 from tegula.backends.triton.tiles import Tile, TritonWriter, held_shape, names_in, stored_dtype
-from tegula.compiler import dtypes, ir
+from tegula.compiler import dtypes, host, ir
 from tegula.compiler.dtypes import DType
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -66,7 +66,7 @@ class Source:
 def generate(kernel: ir.Kernel, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
     code, kernel = TritonWriter(vendor), transposed.for_tensor_cores(kernel)
-    reporting = set(kernel.sites()).difference(host_checks.find(kernel))
+    reporting = set(kernel.sites()).difference(host.block_checks(kernel))
     sites = tuple(op for op in kernel.body.walk() if op in reporting)
     lists = {op.memory for op in kernel.walk() if op.kind == "memory_at"}
     parameters, tiles = [], []

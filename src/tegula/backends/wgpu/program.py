@@ -13,7 +13,8 @@ import numpy as np
 from tegula.backends.device import DeviceError, Operand
 from tegula.backends.wgpu import lower, reports, terms
 from tegula.backends.wgpu.arrays import FIRST_BINDING, Arrangement
-from tegula.compiler import effects, ir, semantics
+from tegula.compiler import effects, ir
+from tegula.compiler.host import HostScalars
 from tegula.compiler.ir import Value
 from tegula.compiler.semantics import Array
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 ALIGNMENT = 256
 """Every adapter accepts a binding that starts at a multiple of this."""
 _MOST_BLOCKS = 1 << 31
-_KEPT_ANSWERS = 64
 
 _launch_ids = itertools.count()
 
@@ -57,7 +57,7 @@ class WgpuProgram:
         memories = (param for param in kernel.entry.params if param.type.is_memory)
         shader = self._variant(tuple(Arrangement(writable=x in self._written) for x in memories)).shader
         self.source = shader.source
-        self._entry = _Entry(kernel.entry, shader.inputs)
+        self._input_words = _InputWords(kernel, shader.inputs)
 
     def _variant(self, arrangements: tuple[Arrangement, ...]) -> _Variant:
         if arrangements in self._variants:
@@ -103,7 +103,7 @@ class WgpuProgram:
         axes = [(size, math.prod(grid[axis + 1 :]), 0, 0) for axis, size in enumerate(grid)] if blocks else []
         rows = np.array([(0, number, blocks, 0), *axes, *(table or [(0, 0, 0, 0)])], np.uint32)
         buffers = dict(variant.fixed)
-        record = np.concatenate([rows.reshape(-1), self._entry.words(grid, given)])
+        record = np.concatenate([rows.reshape(-1), self._input_words(grid, arguments)])
         buffers[lower.LAUNCH] = device.filled(record, "UNIFORM")
         if variant.shader.scratch_bytes:
             buffers[lower.SCRATCH], groups = device.scratch(variant.shader.scratch_bytes, groups)
@@ -139,37 +139,15 @@ class WgpuProgram:
         return tuple(arrangements), table, resources
 
 
-class _Entry:
-    """Computes the scalars that a shader reads. Sizes seldom change, so it keeps its latest answers."""
+class _InputWords(HostScalars[Array]):
+    """The scalars that a shader reads, two words each."""
 
-    def __init__(self, block: ir.Block, inputs: list[Value]) -> None:
-        needed, self._inputs, self._ops = set(inputs), inputs, list[ir.Op]()
-        for op in reversed(block.ops):
-            if needed.intersection(op.results):
-                needed.update(op.operands)
-                self._ops.insert(0, op)
-        self._params = [param for param in block.params if param in needed]
-        self._answers: dict[str, Array] = {}
+    def __init__(self, kernel: ir.Kernel, inputs: list[Value]) -> None:
+        super().__init__(kernel, inputs)
+        self._inputs = inputs
 
-    def words(self, grid: Sequence[int], given: dict[Value, Any]) -> Array:
-        numbers = [given[param] for param in self._params]
-        # As text, 0.0 and -0.0 differ.
-        if (key := repr((grid, numbers))) not in self._answers:
-            if len(self._answers) >= _KEPT_ANSWERS:
-                self._answers.clear()
-            self._answers[key] = self._compute(grid, numbers)
-        return self._answers[key]
-
-    def _compute(self, grid: Sequence[int], numbers: list[Any]) -> Array:
-        values = {x: semantics.literal(y, x.dtype) for x, y in zip(self._params, numbers, strict=True)}
-        for op in self._ops:
-            if op.kind == "const":
-                values[op.result] = op.attrs["value"]
-            elif op.kind == "num_blocks":
-                values[op.result] = np.array(grid[op.attrs["axis"]], np.int32)
-            else:
-                operands = [values[operand] for operand in op.operands]
-                values[op.result] = semantics.evaluate(op.kind, operands, op.result.dtype)
+    def answer(self, grid: Sequence[int], values: dict[Value, Array]) -> Array:
+        self.evaluate(grid, values)
         words = np.zeros((len(self._inputs) // 2 * 2 + 2, 2), np.uint32)
         for row, value in zip(words, self._inputs, strict=False):
             row[:] = terms.words_of(values[value])

@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tegula.compiler import dtypes
+from tegula.compiler import dtypes, ir
 from tegula.compiler.builder import Builder
 from tegula.compiler.errors import Location, TileValueError
 from tegula.compiler.ir import Block, Op, Type, Value
@@ -82,7 +82,7 @@ def _monotonic(value: Value, variable: Value) -> bool:
         return True
     if value.kind not in _MONOTONIC or len(moving) > 1 or value.dtype not in (dtypes.int32, dtypes.int64):
         return False
-    if value.kind.endswith("div") and moving[0] is not value.operands[0]:
+    if value.kind.endswith("div") and moving[0] is not value.x:
         return False
     # Corners are evaluated in 64 bits, which shows a 32-bit overflow but not a 64-bit one.
     exact = value.dtype is dtypes.int32 or value_range(value) != dtypes.int64.limits
@@ -92,7 +92,7 @@ def _monotonic(value: Value, variable: Value) -> bool:
 class _Placer:
     def __init__(self, builder: Builder, move: bool) -> None:
         self.builder, self.kernel, self.move = builder, builder.kernel, move
-        self.owners = {region: op for op in self.kernel.walk() for region in op.regions}
+        self.owners = ir.owners(self.kernel)
         self.counts: Counter[str] = Counter()
         self.kept: list[KeptCheck] = []
 
@@ -137,7 +137,7 @@ class _Placer:
 
     def _is_proved(self, check: Op) -> bool:
         if check.kind == "check":
-            return check.operands[0].constant is True
+            return check.condition.constant is True
         index, limit = check.operands
         low, high = value_range(index)
         if low >= 0 and high < value_range(limit)[0]:
@@ -148,7 +148,7 @@ class _Placer:
         loop = self.owners.get(index.block)
         if loop is None or loop.kind != "for" or index is not index.block.params[0]:
             return False
-        start, stop, step = loop.operands[:3]
+        start, stop, step = loop.bounds
         stops_in_time = self._equal(stop, limit) or value_range(stop)[1] <= value_range(limit)[0]
         return value_range(start)[0] >= 0 and value_range(step)[0] > 0 and stops_in_time
 
@@ -161,16 +161,17 @@ class _Placer:
     def _lift(self, check: Op, block: Block) -> tuple[_Lift, Block, str]:
         """Moves out as far as is exact. Leaving a branch pays only if a loop or the grid is left too."""
         lift, best = _Lift(), (_Lift(), block)
+        subject = check.condition if check.kind == "check" else check.index
         while True:
             owner = self.owners.get(block)
             if owner is None:
-                counters = [x for x in _sources(check.operands[0]) if x.kind == "bid"]
+                counters = [x for x in _sources(subject) if x.kind == "bid"]
                 counters.sort(key=lambda bid: bid.attrs["axis"])
             else:
                 counters = block.params[:1] if owner.kind == "for" else []
             if reason := self._obstacle(check, lift, block, counters):
                 return *best, reason
-            used = tuple(x for x in counters if x in _inputs(check.operands[0]))
+            used = tuple(x for x in counters if x in _inputs(subject))
             lift = dataclasses.replace(lift, variables=lift.variables + used)
             if owner is None or block.parent is None:
                 return lift, self.kernel.guard, ""
@@ -187,7 +188,7 @@ class _Placer:
         def varies(value: Value) -> bool:
             return any(source.block is block for source in _sources(value))
 
-        heads = (left.operands[: 1 if left.kind == "if" else 3] for left, _ in lift.left)
+        heads = ([left.condition] if left.kind == "if" else left.bounds for left, _ in lift.left)
         if any(map(varies, itertools.chain(*heads))):
             return f"whether it runs depends on {scope}"
         if check.kind == "check":
@@ -210,17 +211,15 @@ class _Placer:
             idle = builder.map("or", idle, self._skips(owner, region))
         site = check.attrs["site"]
         if check.kind == "check":
-            builder.append(
-                "check", [builder.map("or", idle, check.operands[0]), *check.operands[1:]], site=site
-            )
+            builder.append("check", [builder.map("or", idle, check.condition), *check.details], site=site)
             return
-        limit = builder.cast(check.operands[1], dtypes.int64)
+        limit = builder.cast(check.limit, dtypes.int64)
         # The length of a 64-bit range can wrap, and then its last counter is unknown.
         loops = (self.owners[x.block] for x in lift.variables if x.dtype is dtypes.int64)
         countable = [builder.map("lt", 0, self._turns(loop)) for loop in loops]
         for corner in itertools.product(*map(self._extremes, lift.variables)):
             fits = list(countable)
-            index = self._widened(check.operands[0], dict(zip(lift.variables, corner, strict=True)), fits)
+            index = self._widened(check.index, dict(zip(lift.variables, corner, strict=True)), fits)
             ok = builder.map("and", builder.map("le", 0, index), builder.map("lt", index, limit))
             for flag in fits:
                 ok = builder.map("and", ok, flag)
@@ -229,15 +228,15 @@ class _Placer:
     def _skips(self, owner: Op, region: Block) -> Value:
         builder = self.builder
         if owner.kind == "if":
-            return builder.map("xor", owner.operands[0], region is owner.regions[0])
-        start, stop, step = owner.operands[:3]
+            return builder.map("xor", owner.condition, region is owner.regions[0])
+        start, stop, step = owner.bounds
         is_rising = builder.map("lt", 0, step)
         return builder.map(
             "select", is_rising, builder.map("le", stop, start), builder.map("le", start, stop)
         )
 
     def _turns(self, loop: Op) -> Value:
-        start, stop, step = (self.builder.cast(bound, dtypes.int64) for bound in loop.operands[:3])
+        start, stop, step = (self.builder.cast(bound, dtypes.int64) for bound in loop.bounds)
         return self.builder.map("ceildiv", self.builder.map("sub", stop, start), step)
 
     def _extremes(self, variable: Value) -> tuple[Value, Value]:
@@ -246,7 +245,7 @@ class _Placer:
             count = builder.pure("num_blocks", (), Type(dtypes.int32), axis=variable.attrs["axis"])
             return builder.constant(0, dtypes.int64), builder.map("sub", builder.cast(count, dtypes.int64), 1)
         loop = self.owners[variable.block]
-        start, _, step = (builder.cast(bound, dtypes.int64) for bound in loop.operands[:3])
+        start, _, step = (builder.cast(bound, dtypes.int64) for bound in loop.bounds)
         return start, builder.map(
             "add", start, builder.map("mul", builder.map("sub", self._turns(loop), 1), step)
         )
