@@ -2,14 +2,17 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from tegula.backends.cpu import narrow_floats, transcendental
-from tegula.backends.cpu.emit import F32, F64, FLAG, I32, Function, Ty, Val
+from tegula.backends.cpu.emit import F16, F32, F64, FLAG, I32, U16, Function, Ty, Val, concatenate
 from tegula.backends.cpu.memory import from_memory, memory_type, register_type, to_memory
 from tegula.backends.cpu.target import Target
 from tegula.compiler import dtypes, ir, semantics
+from tegula.compiler.decompositions import narrow_floats, transcendental
+from tegula.compiler.decompositions.element import Element
 from tegula.compiler.dtypes import DType
 
 
@@ -23,25 +26,74 @@ def constant(code: Function, values: semantics.Array, dtype: DType) -> Val:
     return code.const(values.reshape(-1).tolist(), ty)
 
 
+@dataclass(frozen=True, eq=False)
+class _Vector(Element):
+    """What the decompositions compute on."""
+
+    val: Val
+    dtype: DType
+
+    def apply(self, kind: str, *others: Self) -> Self:
+        dtype = dtypes.bool_ if kind in semantics.COMPARISONS else (self, *others)[-1].dtype
+        return replace(self, val=OPERATIONS[kind](self.val, *(x.val for x in others)), dtype=dtype)
+
+    def constant(self, number: float) -> Self:
+        return replace(self, val=self.val.code.const(number, self.val.ty))
+
+    def to(self, dtype: DType) -> Self:
+        return replace(self, val=_plain_cast(self.val, self.dtype, dtype), dtype=dtype)
+
+    def view(self, dtype: DType) -> Self:
+        return replace(self, val=self.val.view(register_type(dtype)), dtype=dtype)
+
+    def copy_sign(self, sign: Self) -> Self:
+        return replace(self, val=self.val.intrinsic("copysign", sign.val))
+
+
 def apply(op: ir.Op, operands: Sequence[Val], target: Target) -> Val:
-    kind, x = op.kind, operands[0]
+    kind, dtype, x = op.kind, op.result.dtype, operands[0]
     if kind == "cast":
-        return cast(x, op.source.dtype, op.result.dtype, target)
+        return cast(x, op.source.dtype, dtype, target)
     if kind == "bitcast":
-        ty = register_type(op.result.dtype)
+        ty = register_type(dtype)
         return from_memory(to_memory(x).view(memory_type(ty)), ty)
     if kind in semantics.TRANSCENDENTALS:
-        return transcendental.evaluate(kind, *operands)
+        return _transcendental(kind, dtype, *x.code.alike(*operands))
     if kind in ("floordiv", "ceildiv", "mod") and x.ty.kind != "f":
-        return divide(kind, x, operands[1], op.y.constant)
+        return divide(kind, x, operands[-1], op.y.constant)
     return OPERATIONS[kind](*operands)
 
 
+def _transcendental(kind: str, dtype: DType, x: Val, *others: Val) -> Val:
+    """The rare ones in float64, and large angles, go to the C library, which is more exact."""
+    if dtype is dtypes.float64 and kind not in ("exp", "exp2", "log", "log2"):
+        return _from_library(kind, x, *others)
+    if kind not in transcendental.CIRCULAR:
+        return transcendental.evaluate(kind, *(_Vector(each, dtype) for each in (x, *others))).val
+    moderate = x.intrinsic("fabs") < transcendental.LARGEST_MODERATE_ANGLE
+    result = transcendental.moderate_circular(kind, _Vector(x, dtype)).val
+    return x.code.either(
+        moderate.all(), lambda: result, lambda: moderate.select(result, _from_library(kind, x)), likely=True
+    )
+
+
+def _from_library(name: str, x: Val, *others: Val) -> Val:
+    def each_lane(*vectors: Val) -> Val:
+        lanes = ([vector.pick([lane]).to(F64) for vector in vectors] for lane in range(x.ty.lanes))
+        return concatenate([vectors[0].code.call(name, F64, *scalars).to(x.ty) for scalars in lanes])
+
+    return x.code.outlined(f"lanes.{name}", x.ty, each_lane, x, *others)
+
+
 def cast(x: Val, source: DType, result: DType, target: Target) -> Val:
-    if source.is_narrow_float:
-        return narrow_floats.widen(x, source, target)
-    if result.is_narrow_float:
-        return narrow_floats.narrow(x, result, target)
+    if dtypes.float16 in (source, result) and target.converts_float16:
+        return x.view(F16).to(F32) if source is dtypes.float16 else x.to(F16).view(U16)
+    if source.is_narrow_float or result.is_narrow_float:
+        return narrow_floats.cast(_Vector(x, source), result).val
+    return _plain_cast(x, source, result)
+
+
+def _plain_cast(x: Val, source: DType, result: DType) -> Val:
     ty = register_type(result)
     if ty == FLAG:
         return x.ne(0)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from tegula.backends.triton.tiles import Tile, TritonWriter, constant, held_dtype, type_name
 from tegula.compiler import dtypes, semantics
+from tegula.compiler.decompositions import narrow_floats
+from tegula.compiler.decompositions.element import Element
 from tegula.compiler.dtypes import DType
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -24,20 +28,30 @@ _FUNCTIONS = {
     # Triton's own exp, sin and so on are the hardware's approximations.
     **{name: f"libdevice.{name}" for name in semantics.TRANSCENDENTALS if name != "exp2_flush"},
 }
-# The bits of the mantissa and the bias; then the codes of overflow, NaN and the sign.
-_ENCODINGS = {
-    dtypes.float8_e5m2: (2, 15, 0x7C, 0x7E, 0x80),
-    dtypes.float8_e4m3fn: (3, 7, 0x7F, 0x7F, 0x80),
-    dtypes.float8_e5m3fnu: (3, 15, 0xFF, 0xFF, 0),
-    dtypes.float4_e2m1fn: (1, 1, 0x7, 0x0, 0x8),
-}
-# The same two; then the codes of the largest number, infinity and the sign.
-_DECODINGS = {
-    dtypes.float8_e5m2: (2, 15, 0x7B, 0x7C, 0x80),
-    dtypes.float8_e4m3fn: (3, 7, 0x7E, -1, 0x80),
-    dtypes.float8_e5m3fnu: (3, 15, 0xFE, -1, 0),
-    dtypes.float4_e2m1fn: (1, 1, 0x7, -1, 0x8),
-}
+
+
+@dataclass(frozen=True, eq=False)
+class _Elements(Element):
+    """What the decompositions compute on."""
+
+    code: TritonWriter
+    tile: Tile
+    dtype: DType
+
+    def _holding(self, tile: Tile) -> Self:
+        return replace(self, tile=tile, dtype=tile.dtype)
+
+    def apply(self, kind: str, *others: Self) -> Self:
+        return self._holding(apply(self.code, kind, self.tile, *(x.tile for x in others)))
+
+    def constant(self, number: float) -> Self:
+        return self._holding(constant(number, self.dtype))
+
+    def to(self, dtype: DType) -> Self:
+        return self._holding(cast(self.code, self.tile, dtype))
+
+    def view(self, dtype: DType) -> Self:
+        return self._holding(bitcast(self.code, self.tile, dtype))
 
 
 def combine(code: TritonWriter, text: str, dtype: DType, *operands: Tile) -> Tile:
@@ -51,6 +65,8 @@ def apply(code: TritonWriter, kind: str, *operands: Tile | int, dtype: DType | N
     model = next(x for x in reversed(operands) if isinstance(x, Tile))
     tiles = [x if isinstance(x, Tile) else constant(x, model.dtype) for x in operands]
     dtype = dtype or (dtypes.bool_ if kind in _COMPARISONS else model.dtype)
+    if kind == "cast" and (dtype.restricted or (model.dtype.restricted and model.dtype.itemsize == 1)):
+        return narrow_floats.cast(_Elements(code, model, model.dtype), dtype).tile
     if kind == "exp2_flush" and dtype is dtypes.float32 and code.vendor == "nvidia":
         return combine(code, f"hardware_exp2({model})", dtype, model)
     return combine(code, _expression(kind, tiles, dtype), dtype, *tiles)
@@ -106,14 +122,6 @@ def _expression(kind: str, operands: Sequence[Tile], dtype: DType) -> str:
 
 
 def _cast(x: Tile, dtype: DType) -> str:
-    if dtype is dtypes.tfloat32:
-        return f"to_tfloat32({x})"
-    if dtypes.float8_e8m0fnu in (x.dtype, dtype):
-        return f"from_exponent({x})" if dtype is dtypes.float32 else f"to_exponent({x})"
-    if dtype in _ENCODINGS:
-        return f"to_small_float({x}, {', '.join(map(str, _ENCODINGS[dtype]))})"
-    if x.dtype in _DECODINGS:
-        return f"from_small_float({x}, {', '.join(map(str, _DECODINGS[x.dtype]))})"
     if x.dtype.is_float and dtype.is_integer:
         return f"saturate({x}, {type_name(dtype)}, {dtype.limits[0]}, {dtype.limits[1]})"
     return x.text if held_dtype(x.dtype) is dtype else f"{x}.to({type_name(dtype)})"

@@ -72,64 +72,6 @@ def saturate(x: tl.tensor, dtype: tl.constexpr, low: tl.constexpr, high: tl.cons
     return tl.where(is_high, tl.full((), high, dtype), inside.to(dtype))
 
 
-def drop_bits(bits: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """Shifts right, rounding to nearest even."""
-    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
-
-
-def to_tfloat32(x: tl.tensor) -> tl.tensor:
-    rounded = drop_bits(x.to(tl.uint32, bitcast=True), 13) << 13
-    return tl.where(x != x, float("nan"), rounded.to(tl.float32, bitcast=True))
-
-
-def to_exponent(x: tl.tensor) -> tl.tensor:
-    bits = x.to(tl.uint32, bitcast=True)
-    exponent = tl.where(bits < (3 << 21), 0, (bits + (1 << 22)) >> 23)
-    return tl.where((x > 0) & (exponent < 255), exponent, 255).to(tl.uint8)
-
-
-def from_exponent(code: tl.tensor) -> tl.tensor:
-    bits = tl.maximum(code.to(tl.int32) << 23, 1 << 22)
-    return tl.where(code == 255, float("nan"), bits.to(tl.float32, bitcast=True))
-
-
-def to_small_float(
-    x: tl.tensor,
-    mantissa: tl.constexpr,
-    bias: tl.constexpr,
-    overflow: tl.constexpr,
-    nan: tl.constexpr,
-    sign: tl.constexpr,
-) -> tl.tensor:
-    magnitude = tl.abs(x)
-    normal = drop_bits(magnitude.to(tl.int32, bitcast=True), 23 - mantissa) - ((127 - bias) << mantissa)
-    # Adding a number whose last place is the smallest subnormal makes the hardware round.
-    anchor = tl.full((), (151 - bias - mantissa) << 23, tl.int32)
-    subnormal = (magnitude + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
-    code = tl.minimum(tl.where(magnitude < 2.0 / (1 << bias), subnormal, normal), overflow)
-    code = tl.where(x != x, nan, code)
-    code = tl.where(x.to(tl.int32, bitcast=True) < 0, code | sign, code)
-    if sign == 0:
-        code = tl.where(x < 0, nan, code)
-    return code.to(tl.uint8)
-
-
-def from_small_float(
-    code: tl.tensor,
-    mantissa: tl.constexpr,
-    bias: tl.constexpr,
-    largest: tl.constexpr,
-    infinity: tl.constexpr,
-    sign: tl.constexpr,
-) -> tl.tensor:
-    magnitude = code.to(tl.int32) & (sign - 1)
-    normal = ((magnitude << (23 - mantissa)) + ((127 - bias) << 23)).to(tl.float32, bitcast=True)
-    subnormal = magnitude.to(tl.float32) * (2.0 / (1 << (bias + mantissa)))
-    value = tl.where(magnitude < (1 << mantissa), subnormal, normal)
-    value = tl.where(magnitude == infinity, float("inf"), tl.where(magnitude > largest, float("nan"), value))
-    return tl.where((code & sign) != 0, value * -1.0, value)
-
-
 def count_turns(start: tl.tensor, stop: tl.tensor, step: tl.tensor) -> tl.tensor:
     """The length of a range, where no step of the sum can overflow."""
     first, last, stride = start.to(tl.int64), stop.to(tl.int64), step.to(tl.int64)

@@ -6,15 +6,17 @@ Small integers are held widened to a word, narrow floats as their bits, and 64-b
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
-import ml_dtypes
 import numpy as np
 
 from tegula.backends.wgpu.code import ShaderWriter
 from tegula.compiler import dtypes, semantics
+from tegula.compiler.decompositions import narrow_floats, transcendental
+from tegula.compiler.decompositions.element import Element
 from tegula.compiler.dtypes import DType
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -32,37 +34,20 @@ def type_name(dtype: DType) -> str:
     return "f32" if dtype is dtypes.float32 else {"bool": "bool", "int": "i32"}.get(dtype.kind, "u32")
 
 
-def _operator(kind: str, *, swapped: bool = False) -> Any:
-    def method(self: Term, other: Operand) -> Term:
-        return apply(kind, self.like(other), self) if swapped else apply(kind, self, self.like(other))
-
-    return method
-
-
+@final
 @dataclass(frozen=True, eq=False)
-class Term:
+class Term(Element):
     code: ShaderWriter
     text: str
     dtype: DType
 
-    __add__ = __radd__ = _operator("add")
-    __mul__ = __rmul__ = _operator("mul")
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    eq, ne, at_most, at_least = _operator("eq"), _operator("ne"), _operator("min"), _operator("max")
+    flushes_subnormals, has_fast_float64 = True, False
 
     def __str__(self) -> str:
         return self.text
 
-    def __neg__(self) -> Term:
-        return apply("neg", self)
-
-    def __abs__(self) -> Term:
-        return apply("abs", self)
+    def apply(self, kind: str, *others: Term) -> Term:
+        return apply(kind, self, *others)
 
     def __invert__(self) -> Term:
         return self.made(f"!{self}")
@@ -70,12 +55,24 @@ class Term:
     def made(self, text: str, dtype: DType | None = None) -> Term:
         return Term(self.code, self.code.let(text), dtype or self.dtype)
 
-    def like(self, other: Operand) -> Term:
-        return other if isinstance(other, Term) else constant(self.code, other, self.dtype)
+    def constant(self, number: float) -> Term:
+        return constant(self.code, number, self.dtype)
 
-    def where(self, condition: Term, other: Operand) -> Term:
-        """This term, but `other` where the condition holds."""
+    def where(self, condition: Term, other: Term | float) -> Term:
         return self.made(f"select({self}, {self.like(other)}, {condition})")
+
+    def polynomial(self, coefficients: Sequence[float]) -> Term:
+        """In float64 it is a loop, since each step takes long to compile."""
+        code, (highest, *rest) = self.code, map(self.constant, reversed(coefficients))
+        if self.dtype is dtypes.float32:
+            text = functools.reduce(
+                lambda total, number: f"fma({total}, {self}, {number})", rest, highest.text
+            )
+            return self.made(f"kept({text})")
+        total, table = Variable(highest), code.var(f"array({', '.join(map(str, rest))})")
+        with code.count(f"{len(rest)}u + hidden_zero") as step:
+            total.set(total.get().fma(self, self.made(f"{table}[{step}]")))
+        return total.get()
 
     def to(self, dtype: DType) -> Term:
         return self if dtype is self.dtype else self.made(_cast(self, dtype), dtype)
@@ -93,9 +90,6 @@ class Term:
         if self.dtype.kind == "int" and self.dtype.bitwidth < 32:
             return [f"(bitcast<u32>({self}) & {(1 << self.dtype.bitwidth) - 1}u)"]
         return [f"u32({self})" if self.dtype is dtypes.bool_ else f"bitcast<u32>({self})"]
-
-
-Operand = Term | int | float
 
 
 def from_words(code: ShaderWriter, words: Sequence[str], dtype: DType) -> Term:
@@ -227,28 +221,54 @@ def divide(kind: str, x: Term, y: Term, known: int | None = None) -> Term:
         size, fields = ("long", ("xy", "zw")) if x.dtype.itemsize == 8 else ("word", ("x", "y"))
         both = x.code.let(f"{size}_{'floor_' * (x.dtype.kind == 'int')}divide({x}, {y})")
         quotient, remainder = (x.made(_wrapped(f"{both}.{field}", x.dtype)) for field in fields)
-    result: Term = remainder if kind == "mod" else quotient
+    result = remainder if kind == "mod" else quotient
     return result + remainder.ne(0).to(x.dtype) if kind == "ceildiv" else result
 
 
-def copy_sign(size: Term, sign: Term) -> Term:
-    bits = dtypes.unsigned_like(size.dtype)
-    signed: Term = abs(size).view(bits) | (sign.view(bits) & 1 << bits.bitwidth - 1)
-    return signed.view(size.dtype)
+def outlined(name: str, function: Callable[..., Term], dtype: DType, *operands: Term) -> str:
+    """A call of a WGSL function that gives a `dtype`, so that a shader has its code once."""
+    outer = operands[0].code
+    if name not in outer.definitions:
+        code = ShaderWriter(outer.target, outer.definitions)
+        params = [Term(code, letter, x.dtype) for letter, x in zip("ab", operands, strict=False)]
+        code.line(f"return {function(*params)};")
+        listed = ", ".join(f"{param}: {type_name(param.dtype)}" for param in params)
+        outer.definitions[name] = "\n".join(
+            [f"fn {name}({listed}) -> {type_name(dtype)} {{", *code.lines, "}"]
+        )
+    return f"{name}({', '.join(map(str, operands))})"
+
+
+def expand(kind: str, x: Term, *others: Term) -> Term:
+    """A transcendental. WGSL's own have loose bounds, or none."""
+    function = _circular if kind in transcendental.CIRCULAR else transcendental.evaluate
+    return x.made(outlined(f"{kind}_{x.dtype}", functools.partial(function, kind), x.dtype, x, *others))
+
+
+def _circular(kind: str, x: Term) -> Term:
+    size, width = abs(x), "float" if x.dtype is dtypes.float32 else "double"
+    angle = x.code.let(f"reduced_angle({size.at_least(0.5).to(dtypes.float64)})")
+    is_small = size < math.pi / 4
+    r = x.made(f"{width}_nearest({angle}.size, {angle}.exponent, {angle}.sign)").where(is_small, size)
+    result = transcendental.circular(kind, r, x.made(f"{angle}.quarter", dtypes.uint32).where(is_small, 0))
+    if kind != "cos":
+        result = result.where(x < 0, -result).where(size < 1e-10, x)
+    return result.where(~(size < math.inf), math.nan)
 
 
 def _float_mod(x: Term, y: Term) -> Term:
     wide = f"double_remainder({x.to(dtypes.float64)}, {y.to(dtypes.float64)})"
     rest = x.made(wide, dtypes.float64).to(x.dtype)
-    return copy_sign(rest.where((rest < 0).ne(y < 0) & rest.ne(0), rest + y), y)
+    return rest.where((rest < 0).ne(y < 0) & rest.ne(0), rest + y).copy_sign(y)
 
 
 def _cast(x: Term, dtype: DType) -> str:
     source, name = x.dtype, type_name(dtype)
-    if source.is_narrow_float:
-        return _widened(x)
-    if dtype.is_narrow_float:
-        return _narrowed(x, dtype)
+    if source is dtypes.float16 and x.code.target.float16:
+        # Only this way: the other way, adapters choose how to round.
+        return f"kept(unpack2x16float({x}).x)"
+    if source.is_narrow_float or dtype.is_narrow_float:
+        return outlined(f"{source}_to_{dtype}", lambda x: narrow_floats.cast(x, dtype), dtype, x)
     if dtype is dtypes.bool_:
         return str(x.ne(0))
     if source is dtypes.bool_:
@@ -279,37 +299,6 @@ def _from_float(x: Term, dtype: DType) -> str:
     if dtype is dtypes.uint32:
         return f"float_to_unsigned({x})"
     return f"bitcast<{type_name(dtype)}>(clamp(float_to_signed({x}), i32({low}), i32({high})))"
-
-
-@functools.cache
-def _format(dtype: DType) -> tuple[int, ...]:
-    """Mantissa bits and bias; then the codes of the largest number, of overflow, of NaN and of the sign."""
-    facts = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    samples = np.array([facts.max, np.inf, np.nan], np.float32)
-    sign = 1 << dtype.bitwidth - 1 if facts.min < 0 else 0
-    codes = (int(word) & (sign - 1) for word in words_of(samples.astype(dtype.numpy)))
-    return facts.nmant, 1 - facts.minexp, *codes, sign
-
-
-def _widened(x: Term) -> str:
-    if x.dtype in (dtypes.bfloat16, dtypes.tfloat32):
-        return f"bitcast<f32>({x} << {32 - x.dtype.bitwidth}u)"
-    if x.dtype is dtypes.float8_e8m0fnu:
-        return f"power_decoded({x})"
-    if x.dtype is dtypes.float16 and x.code.target.float16:
-        # Only this way: the other way, adapters choose how to round.
-        return f"kept(unpack2x16float({x}).x)"
-    mantissa, bias, largest, overflow, nan, sign = _format(x.dtype)
-    return f"small_decoded({x}, {mantissa}u, {bias}u, {largest}u, {overflow * (overflow != nan)}u, {sign}u)"
-
-
-def _narrowed(x: Term, dtype: DType) -> str:
-    if dtype in (dtypes.bfloat16, dtypes.tfloat32):
-        return f"shortened({x}, 16u)" if dtype is dtypes.bfloat16 else f"shortened({x}, 13u) << 13u"
-    if dtype is dtypes.float8_e8m0fnu:
-        return f"power_encoded({x})"
-    mantissa, bias, _, overflow, nan, sign = _format(dtype)
-    return f"small_encoded({x}, {mantissa}u, {bias}u, {overflow}u, {nan}u, {sign}u)"
 
 
 class Variable:

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tegula.backends.wgpu import layout, terms, transcendental
+from tegula.backends.wgpu import layout, terms
 from tegula.backends.wgpu.arrays import Arrays
 from tegula.backends.wgpu.barriers import Access, Barriers
 from tegula.backends.wgpu.code import ShaderWriter
@@ -265,7 +265,7 @@ def _elementwise(op: Op, operands: list[Term]) -> Term:
     if kind in ("cast", "bitcast"):
         return operands[0].to(dtype) if kind == "cast" else operands[0].view(dtype)
     if kind in semantics.TRANSCENDENTALS:
-        return transcendental.evaluate(kind, *operands)
+        return terms.expand(kind, *operands)
     if kind in terms.DIVISIONS and dtype.is_integer:
         is_short = dtype.itemsize == 8 and all(max(map(abs, value_range(x))) < 1 << 31 for x in op.operands)
         x, y = (operand.to(dtypes.int32) if is_short else operand for operand in operands)
