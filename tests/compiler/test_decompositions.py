@@ -63,7 +63,9 @@ def element(request):
 @pytest.mark.parametrize("name", [name for name in REFERENCES if name not in transcendental.CIRCULAR])
 def test_functions_are_within_4_ulp(name, dtype, element, rng):
     x = floats_of_every_size(rng, dtype, 4000)
-    assert_within_4_ulp(transcendental.evaluate(name, element(x)).array, REFERENCES[name](x.astype(np.float64)))
+    assert_within_4_ulp(
+        transcendental.evaluate(name, element(x)).array, REFERENCES[name](x.astype(np.float64))
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -14,7 +14,7 @@ import torch
 import triton
 
 from tegula.backends.device import Adapter, DeviceError, Operand
-from tegula.backends.triton import compiled, reports
+from tegula.backends.triton import compiled, internals, interpreted, reports
 from tegula.backends.triton.source import Source, generate
 from tegula.compiler import host, ir, semantics
 from tegula.compiler.semantics import Array
@@ -111,8 +111,6 @@ class TritonDevice:
         return TritonProgram(self, kernel)
 
     def load(self, source: Source, hints: Sequence[bool]) -> Start:
-        from tegula.backends.triton import interpreted
-
         return interpreted.load(source)
 
     def run(self, launches: Sequence[Launch]) -> None:
@@ -147,13 +145,9 @@ class GpuDevice(TritonDevice):
     def __init__(self, index: int) -> None:
         # A tensor makes torch create the context that Triton's driver calls need.
         place, self._index = torch.empty(1, device=torch.device("cuda", index)).device, index
-        driver = triton.runtime.driver.active
-        gpu, properties = driver.get_current_target(), torch.cuda.get_device_properties(index)
-        shared = driver.utils.get_device_properties(index)["max_shared_mem"]
-        self.target = compiled.GpuTarget(
-            f"sm_{gpu.arch}" if gpu.backend == "cuda" else gpu.arch, shared, gpu.warp_size
-        )
-        limits = {"shared_bytes": shared, "processors": properties.multi_processor_count}
+        self.target = compiled.GpuTarget(*internals.current_gpu(index))
+        properties = torch.cuda.get_device_properties(index)
+        limits = {"shared_bytes": self.target.shared_bytes, "processors": properties.multi_processor_count}
         version = 10 * properties.major + properties.minor
         vendor, architecture = self.target.vendor, self.target.architecture
         super().__init__(
@@ -182,7 +176,7 @@ def open_device(allow_software: bool) -> TritonDevice:
     version = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
     if version < _OLDEST_TRITON:
         raise DeviceError(f"the triton back end needs Triton 3.6 or later, not {triton.__version__}")
-    is_asked_for = triton.knobs.runtime.interpret
+    is_asked_for = internals.is_interpreter_asked_for()
     if torch.cuda.is_available() and not is_asked_for:
         try:
             return GpuDevice(torch.cuda.current_device())
