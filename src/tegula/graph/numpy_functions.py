@@ -199,7 +199,7 @@ def _triangle(is_upper: bool, m: Node, k: int = 0) -> Node:
 def _norm(x: Node, ord: None = None, axis: Any = None, keepdims: bool = False) -> Node:
     if ord is not None and (ord != 2 or not isinstance(axis, int)):
         raise GraphError(f"np.linalg.norm is traced only as the Euclidean norm, not with ord={ord!r}")
-    return ufunc(np.sqrt, [_FUNCTIONS[np.sum](ufunc(np.square, [x]), axis, keepdims=keepdims)])
+    return ufunc(np.sqrt, [_FUNCTIONS["sum"](ufunc(np.square, [x]), axis, keepdims=keepdims)])
 
 
 def _dot(a: Node, b: Node) -> Node:
@@ -208,69 +208,70 @@ def _dot(a: Node, b: Node) -> Node:
     return ufunc(np.matmul, [a, b])
 
 
-_VIEWS: dict[Any, Callable[..., Any]] = {
-    np.reshape: _reshape,
-    np.ravel: lambda a: _reshape(a, -1),
-    np.transpose: lambda a, axes=None: p.permute(a, range(a.ndim)[::-1] if axes is None else axes),
-    np.swapaxes: lambda a, axis1, axis2: f.swap_axes(a, axis1, axis2),
-    np.moveaxis: lambda a, source, destination: f.move_axis(a, source, destination),
-    np.expand_dims: lambda a, axis: f.unsqueeze(a, axis),
-    np.squeeze: lambda a, axis=None: f.squeeze(
+_VIEWS: dict[str, Callable[..., Any]] = {
+    "reshape": _reshape,
+    "ravel": lambda a: _reshape(a, -1),
+    "transpose": lambda a, axes=None: p.permute(a, range(a.ndim)[::-1] if axes is None else axes),
+    "swapaxes": lambda a, axis1, axis2: f.swap_axes(a, axis1, axis2),
+    "moveaxis": lambda a, source, destination: f.move_axis(a, source, destination),
+    "expand_dims": lambda a, axis: f.unsqueeze(a, axis),
+    "squeeze": lambda a, axis=None: f.squeeze(
         a, [i for i in _axes(a, axis) if axis is not None or a.shape[i] == 1]
     ),
-    np.broadcast_to: lambda array, shape: p.broadcast(array, shape),
-    np.flip: lambda m, axis=None: functools.reduce(f.flip, _axes(m, axis), m),
-    np.split: _split,
+    "broadcast_to": lambda array, shape: p.broadcast(array, shape),
+    "flip": lambda m, axis=None: functools.reduce(f.flip, _axes(m, axis), m),
+    "split": _split,
 }
 GIVE_VIEWS = frozenset(_VIEWS)
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_VIEWS,
-    np.shape: lambda a: a.shape,
-    np.ndim: lambda a: a.ndim,
-    np.copy: lambda a: a,
-    np.astype: lambda x, dtype: cast(x, dtype),
-    np.zeros_like: lambda a, dtype=None: f.full(a.shape, 0, dtype or a.dtype),
-    np.ones_like: lambda a, dtype=None: f.full(a.shape, 1, dtype or a.dtype),
-    np.full_like: lambda a, fill_value, dtype=None: f.full(a.shape, fill_value, dtype or a.dtype),
-    np.arange: lambda stop, dtype=INDEX: cast(p.iota(stop), dtype),
-    np.sum: _reduction(np.sum, lambda x, axes: p.reduce(x, "add", axes)),
-    np.prod: _reduction(np.prod, lambda x, axes: p.reduce(x, "mul", axes)),
-    np.max: _reduction(np.max, _greatest),
-    np.amax: _reduction(np.amax, _greatest),
-    np.any: _reduction(np.any, _greatest),
-    np.min: _reduction(np.min, _least),
-    np.amin: _reduction(np.amin, _least),
-    np.all: _reduction(np.all, _least),
-    np.mean: _reduction(np.mean, f.mean),
-    np.var: _reduction(np.var, _variance),
-    np.std: _reduction(np.std, lambda x, axes, ddof=0: apply("sqrt", _variance(x, axes, ddof))),
-    np.linalg.norm: _norm,
-    np.argmax: functools.partial(_arg_extreme, "max"),
-    np.argmin: functools.partial(_arg_extreme, "min"),
-    np.cumsum: functools.partial(_scan, "add"),
-    np.cumprod: functools.partial(_scan, "mul"),
-    np.argsort: lambda a, axis=-1, kind=None, stable=None: f.argsort(*_flat(a, axis)),
-    np.sort: lambda a, axis=-1, kind=None, stable=None: f.take_along(a, f.argsort(a, axis), axis),
-    np.where: lambda condition, x, y: p.map_(_as(condition, BOOL), *_common(x, y), function="where"),
-    np.clip: _clip,
-    np.concatenate: lambda arrays, axis=0: p.concat(*_common(*arrays), axis=axis),
-    np.stack: lambda arrays, axis=0: p.concat(*(f.unsqueeze(x, axis) for x in _common(*arrays)), axis=axis),
-    np.pad: _pad,
-    np.tile: lambda A, reps: f.tile(A, (*(1,) * (A.ndim - np.size(reps)), *np.ravel(reps).tolist())),
-    np.repeat: _repeat,
-    np.take: _take,
-    np.take_along_axis: _take_along,
-    np.triu: functools.partial(_triangle, True),
-    np.tril: functools.partial(_triangle, False),
-    np.dot: _dot,
+    "shape": lambda a: a.shape,
+    "ndim": lambda a: a.ndim,
+    "copy": lambda a: a,
+    "astype": lambda x, dtype: cast(x, dtype),
+    "zeros_like": lambda a, dtype=None: f.full(a.shape, 0, dtype or a.dtype),
+    "ones_like": lambda a, dtype=None: f.full(a.shape, 1, dtype or a.dtype),
+    "full_like": lambda a, fill_value, dtype=None: f.full(a.shape, fill_value, dtype or a.dtype),
+    "arange": lambda stop, dtype=INDEX: cast(p.iota(stop), dtype),
+    "sum": _reduction(np.sum, lambda x, axes: p.reduce(x, "add", axes)),
+    "prod": _reduction(np.prod, lambda x, axes: p.reduce(x, "mul", axes)),
+    "max": _reduction(np.max, _greatest),
+    "amax": _reduction(np.amax, _greatest),
+    "any": _reduction(np.any, _greatest),
+    "min": _reduction(np.min, _least),
+    "amin": _reduction(np.amin, _least),
+    "all": _reduction(np.all, _least),
+    "mean": _reduction(np.mean, f.mean),
+    "var": _reduction(np.var, _variance),
+    "std": _reduction(np.std, lambda x, axes, ddof=0: apply("sqrt", _variance(x, axes, ddof))),
+    "norm": _norm,
+    "argmax": functools.partial(_arg_extreme, "max"),
+    "argmin": functools.partial(_arg_extreme, "min"),
+    "cumsum": functools.partial(_scan, "add"),
+    "cumprod": functools.partial(_scan, "mul"),
+    "argsort": lambda a, axis=-1, kind=None, stable=None: f.argsort(*_flat(a, axis)),
+    "sort": lambda a, axis=-1, kind=None, stable=None: f.take_along(a, f.argsort(a, axis), axis),
+    "where": lambda condition, x, y: p.map_(_as(condition, BOOL), *_common(x, y), function="where"),
+    "clip": _clip,
+    "concatenate": lambda arrays, axis=0: p.concat(*_common(*arrays), axis=axis),
+    "stack": lambda arrays, axis=0: p.concat(*(f.unsqueeze(x, axis) for x in _common(*arrays)), axis=axis),
+    "pad": _pad,
+    "tile": lambda A, reps: f.tile(A, (*(1,) * (A.ndim - np.size(reps)), *np.ravel(reps).tolist())),
+    "repeat": _repeat,
+    "take": _take,
+    "take_along_axis": _take_along,
+    "triu": functools.partial(_triangle, True),
+    "tril": functools.partial(_triangle, False),
+    "dot": _dot,
 }
 
 
 def call(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-    if function not in _FUNCTIONS:
+    traced = _FUNCTIONS.get(function.__name__)
+    if traced is None or function is not getattr(np, function.__name__, np.linalg.norm):
         raise GraphError(f"np.{function.__name__} cannot be traced")
     try:
-        inspect.signature(_FUNCTIONS[function]).bind(*arguments, **named)
+        inspect.signature(traced).bind(*arguments, **named)
     except TypeError as error:
         raise GraphError(f"np.{function.__name__} cannot be traced with these arguments: {error}") from None
-    return _FUNCTIONS[function](*arguments, **named)
+    return traced(*arguments, **named)

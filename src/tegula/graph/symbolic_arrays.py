@@ -117,7 +117,7 @@ class SymbolicArray(NDArrayOperatorsMixin):
         result = numpy_functions.call(
             function, _unwrapped(arguments), {k: _unwrapped(x) for k, x in named.items()}
         )
-        is_view = function in numpy_functions.GIVE_VIEWS
+        is_view = function.__name__ in numpy_functions.GIVE_VIEWS
         self.is_shared |= is_view
         if isinstance(result, list):
             return [SymbolicArray(node, is_view) for node in result]

@@ -167,7 +167,7 @@ def _own_op(site: Site, *arguments: Any) -> Any:
     names = [parameter.name for parameter in metadata.parameters_of(site.node.target)]
     named = {name: tuple(x) if isinstance(x, list) else x for name, x in zip(names, arguments, strict=True)}
     name = site.node.target.name().partition("::")[2].partition(".")[0].removeprefix("_packed_")
-    definition = next((each for each in registry.all_definitions() if each.name == name), None)
+    definition = registry.all_definitions().get(name)
     if definition is None or any(isinstance(x, Size) for x in named.values()):
         raise Unsupported("it is no op of the dispatcher, or a setting is a size")
     if not any(kernel.capturable for kernel in definition.kernels.values()):
