@@ -67,7 +67,7 @@ def _measure(
     stop = min(start + _PANELS_A_BLOCK, (own[0] + 1) * panels)
 
     def block_at(panel: Any, unit: Any) -> tiles.Block:
-        return tiles.load_block(layout, fields, panel, unit, UNIT, check_bounds=False)
+        return tiles.load_columns(layout, fields, panel, unit, UNIT)
 
     for panel in range(start, stop):
         sums, squares = ct.zeros(PANEL, ct.float64), ct.zeros(PANEL, ct.float64)

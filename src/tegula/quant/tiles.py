@@ -37,22 +37,29 @@ class _Place(NamedTuple):
     panel: Any
     turn: Any
     span: int
-    check_bounds: bool
+    is_by_columns: bool
 
     def part(self, field: ct.Array, number: Any, size: int) -> ct.Tile:
-        return ct.load(field, (self.panel, number), (1, size), check_bounds=self.check_bounds)
+        return ct.load(field, (self.panel, number), (1, size), check_bounds=not self.is_by_columns)
 
     def plane(self, field: ct.Array, bits: int) -> ct.Tile:
-        if self.span == 1:
-            quad, fields = self.turn // QUAD, 8 // bits
-            words = ct.unpack_from_bytes(
-                self.part(field, quad // fields, PANEL * QUAD).reshape(-1), ct.uint32
-            )
-            shifted = words >> (self.turn % QUAD * 8 + quad % fields * bits)
-            return (shifted & ((1 << bits) - 1)).astype(ct.uint8).reshape((1, PANEL))
+        if self.is_by_columns:
+            return self._columns(field, bits)
         words = self.part(field, self.turn, self.span * PANEL * bits // 8).reshape((-1, PANEL, QUAD))
         quads = words if bits == 8 else ct.bit_fields(words, bits, axis=1).reshape((-1, PANEL, QUAD))
         return quads.permute((0, 2, 1)).reshape((self.span, PANEL))
+
+    def _columns(self, field: ct.Array, bits: int) -> ct.Tile:
+        """A column of codes is one shift of a vector of words."""
+        in_word = 32 // bits
+        count, size = max(1, self.span // in_word), min(self.span, in_word)
+        part = self.part(field, self.turn // (in_word // size), count * PANEL * QUAD)
+        words = ct.unpack_from_bytes(part.reshape(-1), ct.uint32).reshape((count, 1, PANEL))
+        places = self.turn % in_word if self.span == 1 else ct.arange(size, dtype=ct.int32)[:, None]
+        shifts = (places % QUAD * 8 + places // QUAD * bits).astype(ct.uint32)
+        # The mask shows that no shift passes the width, which would need a branch.
+        shifted = words >> ((shifts if self.span == 1 else ct.materialize(shifts)) & 31)
+        return (shifted & ((1 << bits) - 1)).astype(ct.uint8).reshape((self.span, PANEL))
 
     def factors(self, field: ct.Array, group: int) -> ct.Tile:
         count = max(1, self.span // group)
@@ -81,17 +88,17 @@ def _times(factors: ct.Tile, coarse: ct.Tile) -> ct.Tile:
     return grouped.reshape(factors.shape)
 
 
-def load_block(
-    layout: Layout,
-    fields: Fields[ct.Array],
-    panel: ct.Tile,
-    turn: ct.Tile | int,
-    span: int,
-    *,
-    check_bounds: bool = True,
-) -> Block:
-    """`span` is one column, or whole units."""
-    (low, high), place = PLANES[layout.bits], _Place(panel, turn, span, check_bounds)
+def load_block(layout: Layout, fields: Fields[ct.Array], panel: Any, turn: Any, span: int) -> Block:
+    return _block(layout, fields, _Place(panel, turn, span, False))
+
+
+def load_columns(layout: Layout, fields: Fields[ct.Array], panel: Any, turn: Any, span: int) -> Block:
+    """`load_block` for code that reads it a column at a time. `span` may be 1, and no bounds are checked."""
+    return _block(layout, fields, _Place(panel, turn, span, True))
+
+
+def _block(layout: Layout, fields: Fields[ct.Array], place: _Place) -> Block:
+    low, high = PLANES[layout.bits]
     codes = place.plane(fields.codes, low)
     if fields.high_codes is not None:
         codes |= place.plane(fields.high_codes, high) << low

@@ -94,7 +94,7 @@ class _OnIntegers:
             return rounding.any_of(abs(outputs) >= note(floor) * norm)
 
         def weights(number: Any, span: int) -> ct.Tile:
-            block = tiles.load_block(self.rounding.layout, fields, panel, number, span, check_bounds=False)
+            block = tiles.load_columns(self.rounding.layout, fields, panel, number, span)
             return tiles.dequantized(self.rounding.layout, block)
 
         def add_outlier(total: ct.Tile, number: Any) -> ct.Tile:
@@ -184,9 +184,14 @@ def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> floa
 
 
 def _family(name: str, bits: int, group: int, bound: float, floor: float, products: int = 1) -> Family:
+    """So many `products`, one after another, share the bound."""
+
     @functools.cache
     def build(layout: Layout, tile: tuple[int, int], span: int, period: int, folds: int = 1) -> _OnIntegers:
-        return _OnIntegers(Rounding(layout, bits, group, bound, floor, products), tile, span, period, folds)
+        # Real models feel a byte table's error. Finer rounding keeps them as accurate as without one.
+        pays_for_table = bound == INT8_ERROR and tables.wholes(layout, bits).errors is not None
+        own = Rounding(layout, bits, group, bound, floor, products + pays_for_table)
+        return _OnIntegers(own, tile, span, period, folds)
 
     return Family(
         name=name,

@@ -40,8 +40,8 @@ class Rounding(NamedTuple):
     bound: float
     floor: float
     """The product distrusts outputs below so many times the size that puts the error at the bound."""
-    products: int
-    """How many share the bound. A table's error is what it is, so the rounding makes up for the others."""
+    strictness: int
+    """How many times over the rounding's error counts. A table's error is what it is, and counts once."""
 
     @property
     def summed(self) -> int:
@@ -219,7 +219,7 @@ def _round_rows(
     tries, is_good = 0, False
     while tries < _MOST_TRIES and not is_good:
         tally, largest = row.round(level, cut, span)
-        error = rounding.products * (tally.error + tally.error_lead * tally.error_lead)
+        error = rounding.strictness * (tally.error + tally.error_lead * tally.error_lead)
         error += tally.table + tally.table_lead * tally.table_lead
         # The level's own product is exact. Should it cancel below this share, the floor tells.
         signal = tally.signal + tally.signal_lead * tally.signal_lead + 1e-4 * depth * level * level
