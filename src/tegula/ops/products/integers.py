@@ -208,9 +208,9 @@ def _family(name: str, bits: int, group: int, bound: float, floor: float, produc
 
 
 # Where one value dominates each group of g, int8 adds an error of sqrt((g - 1) / 12) / 127.
-# A floor of 1.6 keeps any cancellation within the bound. Real rows on int8 come so near to theirs that it
-# would send one panel in fifty to floats, at half as much time again, so there it is lower.
-INT16 = _family("tile_int16", 16, 32, 1e-4, 1.6)
+# A floor of 1.9 keeps any cancellation within the bound. Real rows come so near to int8's bound that it would
+# send one panel in forty to floats, and add a third to their time. So there it keeps them within twice it.
+INT16 = _family("tile_int16", 16, 32, 1e-4, 1.9)
 INT16_OF_THREE = _family("tile_int16_of_three", 16, 32, 1e-4, 1.6, products=3)
 INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 1.0)
 INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 1.0)
