@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import importlib
 import inspect
 import threading
@@ -20,6 +19,7 @@ from tegula.dispatch.precision import NOT_AUDITED, Precision
 from tegula.dispatch.revisions import revision_of
 from tegula.dispatch.sharding import Sharding
 from tegula.errors import TegulaWarning
+from tegula.lazy import cached_property
 from tegula.runtime.devices import canonical
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class OpKernel:
     also_on: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """For each further device that it runs on, the declarations that differ there."""
 
-    @functools.cached_property
+    @cached_property
     def _variants(self) -> dict[str, OpKernel]:
         return {
             canonical(device): dataclasses.replace(
@@ -112,15 +112,15 @@ class OpKernel:
         """The kernel as it is declared for a device."""
         return self._variants.get(canonical(device), self)
 
-    @functools.cached_property
+    @cached_property
     def revision(self) -> str:
         return revision_of(self.function, self.configs)
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    @functools.cached_property
+    @cached_property
     def _configs_arity(self) -> int:
         return max(1, arity(self.configs)) if self.configs else 1
 
@@ -193,7 +193,7 @@ class Definition:
         self.plans.clear()
         self.forms.clear()
 
-    @functools.cached_property
+    @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.contract)
 

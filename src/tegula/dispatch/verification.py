@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from tegula.dispatch.policies import Policy
 from tegula.dispatch.precision import BOUNDS, Precision
 from tegula.dispatch.registry import Band, Config, Definition, OpKernel
 from tegula.dispatch.samples import CONSTANT_FAMILIES, FAMILIES, Sampler
+from tegula.lazy import cached_property
 from tegula.runtime import devices, threads
 from tegula.runtime.arrays import is_array
 
@@ -112,7 +112,7 @@ class _Case:
         self.arguments = selection.bind(definition, (), sample)
         self.call = self._call_of(self.arguments)
 
-    @functools.cached_property
+    @cached_property
     def expected(self) -> tuple[Array, ...]:
         return accuracy.expected_of(self.definition, running.with_copies(self.arguments))
 
