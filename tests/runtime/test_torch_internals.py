@@ -1,5 +1,7 @@
 import ctypes
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,25 @@ from tegula.runtime import torch_internals as internals
 @pytest.mark.parametrize("name", internals.PATHS)
 def test_torch_has_each_name(name, torch):
     assert getattr(internals, name) is not None
+
+
+def test_no_other_module_reaches_into_a_private_module():
+    private = re.compile(r"(?<![\w.])(torch|transformers)(?!\.ops\.)(\.\w+)*\._[a-zA-Z]")
+    sources = Path(internals.__file__).parents[1].rglob("*.py")
+    assert {x.name for x in sources if private.search(x.read_text("utf-8"))} == {"torch_internals.py"}
+
+
+def test_a_modules_tables_and_an_operators_schema_are_read(torch):
+    layer, aten = torch.nn.Linear(2, 2, bias=False), torch.ops.aten
+    assert internals.parameters_of(layer) == {"weight": layer.weight, "bias": None}
+    assert not internals.has_forward_hooks(layer)
+    layer.register_forward_pre_hook(print)
+    assert internals.has_forward_hooks(layer)
+    assert (
+        internals.schema_of(aten.add_.Tensor).is_mutable
+        and not internals.schema_of(aten.add.Tensor).is_mutable
+    )
+    assert internals.can_decompose(aten.linear.default) and not internals.can_decompose(aten.mm.default)
 
 
 def test_torch_is_not_imported_until_a_name_is_used(python):

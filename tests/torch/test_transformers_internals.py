@@ -4,6 +4,7 @@ import inspect
 
 import transformers
 from torch_models import tokens
+from transformers import core_model_loading
 from transformers.integrations import moe
 from transformers.utils import kernel_config
 
@@ -49,7 +50,7 @@ def test_experts_show_their_gate():
 def test_attributes_that_may_be_absent_are_still_spelt_so():
     assert "_is_expert_parallel" in inspect.getsource(moe)
     assert "_kernel_funcs" in inspect.getsource(kernel_config)
-    assert "_weight_conversions" in inspect.getsource(transformers.modeling_utils)
+    assert "_weight_conversions" in inspect.getsource(core_model_loading)
 
 
 def test_an_auto_class_names_its_model():

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from tegula.errors import ArgumentError, ArgumentTypeError, SettingError
-from tegula.runtime import autograd, native
+from tegula.runtime import autograd, native, torch_internals
 from tegula.runtime.arrays import capsule_pointer
 from tegula.runtime.native import state
 from tegula.runtime.native.state import MAX_THREADS
@@ -134,10 +134,9 @@ def _loaded_torch() -> ModuleType | None:
 
 @functools.cache
 def _openmp() -> _OpenMP | None:
-    # The last is at::get_num_threads(), which also applies torch's setting to a new thread.
-    names = ("GOMP_parallel", "omp_get_thread_num", "_ZN2at15get_num_threadsEv")
+    names = ("GOMP_parallel", "omp_get_thread_num", torch_internals.THREAD_COUNT_SYMBOL)
     try:
-        own = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        own = torch_internals.shared_library()
         # The dynamic linker gives torch a preloaded runtime, such as Intel's or LLVM's, before its own.
         runtime = (
             ctypes.CDLL(None) if hasattr(own, names[0]) and hasattr(ctypes.CDLL(None), names[0]) else own

@@ -114,7 +114,7 @@ def _computes(function: Any, inputs: Any, result: Any) -> bool:
         return False
     outputs, sources = _tensors(result), _tensors(inputs)
     are_views = all(any(torch_internals.is_alias_of(y, x) for x in sources) for y in outputs)
-    return torch_internals.mutates(function) or not (outputs and are_views)
+    return torch_internals.schema_of(function).is_mutable or not (outputs and are_views)
 
 
 def _repeat(function: Any, arguments: Any, named: Any, recorded: Any) -> None:

@@ -31,16 +31,17 @@ PATHS = {
     "is_from_module_state": "torch._dynamo.source:is_from_unspecialized_param_buffer_source",
     "is_function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
-    "leaves": "torch.utils._pytree:tree_leaves",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
-    "map_leaves": "torch.utils._pytree:tree_map",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "numpy": "torch._numpy",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
 }
+THREAD_COUNT_SYMBOL = "_ZN2at15get_num_threadsEv"
+"""`at::get_num_threads()`, which also applies torch's setting to a new thread."""
 CONVOLUTION_METHOD, TRANSPOSED_CONVOLUTION_METHOD = "_conv_forward", "_output_padding"
 """What the forward of each kind of convolution calls, and a subclass may override."""
 
@@ -98,6 +99,11 @@ def tracing_keys() -> int:
     return sum(int(key) << 16 * index for index, key in enumerate(keys))
 
 
+def shared_library() -> ctypes.CDLL:
+    """Finds the symbols of torch's C++ libraries, and of those that they load."""
+    return ctypes.CDLL(sys.modules["torch._C"].__file__)
+
+
 def autograd_queries() -> list[int]:
     """The addresses of three C++ functions that give a bool and never throw, or zeros.
 
@@ -109,8 +115,7 @@ def autograd_queries() -> list[int]:
         "_ZN3c108GradMode10is_enabledEv",
         "_ZNK3c1010TensorImpl13requires_gradEv",
     )
-    torch = sys.modules["torch"]
-    library = ctypes.CDLL(torch._C.__file__)
+    torch, library = sys.modules["torch"], shared_library()
     has_known_layout = torch._C.TensorBase.__basicsize__ == object.__basicsize__ + 3 * 8
     # Windows spells the names otherwise.
     if not has_known_layout or not all(hasattr(library, name) for name in names):
@@ -118,8 +123,12 @@ def autograd_queries() -> list[int]:
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
-def mutates(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+def shard_by_every_argument(overload: Any) -> None:
+    """DTensor would otherwise reuse a decision for a call that differs in a string or a float."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload] = RuntimeSchemaInfo(0)
 
 
 def parameters_of(module: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from tegula.dispatch.sharding import PARTIAL
 from tegula.errors import ArgumentError, ArgumentTypeError
 from tegula.quant import PackedWeight, pieces
 from tegula.runtime.arrays import Spec
+from tegula.runtime.torch_internals import shard_by_every_argument
 from tegula.torch.packed import PackedTensor, is_packed
 
 
@@ -66,17 +67,13 @@ def _strategies(overload: Overload, *values: Any) -> list[Any]:
 
 def _register() -> Any:
     from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding
 
     @watch
     def register(overload: Overload) -> None:
         if not overload.op.definition.mutates:
             register_sharding(overload.handle)(functools.partial(_strategies, overload))
-            # Otherwise a decision would be reused for a call that differs in a string or a float.
-            DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload.handle] = RuntimeSchemaInfo(
-                0
-            )
+            shard_by_every_argument(overload.handle)
 
     return DTensor
 
