@@ -189,7 +189,7 @@ class Decoder:
         self._step(self._logits, self._token, self._at, *self._caches)
         self._history[self.length :] = [int(token)]
         self.length += 1
-        return np.asarray(self._logits)[0]
+        return np.asarray(self._logits).reshape(-1)
 
     def _new_logits(self, rows: int) -> Array:
         return np.empty((rows, _width(self._weights.head)), np.float32, like=self._token)
