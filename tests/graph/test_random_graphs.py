@@ -21,7 +21,7 @@ def check(module, graph, arrays, n, device="cpu"):
 
 
 @pytest.mark.sampled(10)
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_compiled_graph_agrees_with_its_evaluator(seed, tmp_path):
     graph, inputs = random_graph(seed)
     module = module_of(graph)

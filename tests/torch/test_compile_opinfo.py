@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -30,7 +31,7 @@ def database():
 
 def outcome(function, tensors):
     tensors = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
-    results = [x for x in tree_leaves(function(*tensors)) if isinstance(x, torch.Tensor)]
+    results = list(function(*tensors))
     roots, leaves = ([x for x in group if x.requires_grad] for group in (results, tensors))
     if not roots or not leaves:
         return results
@@ -48,14 +49,17 @@ def check(op, sample):
         x, arguments, named = tree_unflatten(
             [next(remaining) if isinstance(x, torch.Tensor) else x for x in leaves], structure
         )
-        return op.op(x, *arguments, **named)
+        return [y for y in tree_leaves(op.op(x, *arguments, **named)) if isinstance(y, torch.Tensor)]
 
     try:
         expected = outcome(function, tensors)
         traced = make_fx(function, tracing_mode="fake")(*tensors)
     except Exception:
         return False
-    found = outcome(lambda *given: backend(traced, given)(*given), tensors)
+    try:
+        found = outcome(lambda *given: backend(traced, given)(*given), tensors)
+    except (DataDependentOutputException, DynamicOutputShapeException):
+        return False  # Dynamo would have broken its graph there.
     torch.testing.assert_close(
         found, expected, equal_nan=True, rtol=2e-4, atol=2e-4, msg=lambda text: f"{op.name}, {sample}: {text}"
     )

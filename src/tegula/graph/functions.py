@@ -25,7 +25,7 @@ def widened(x: Node) -> Node:
 
 
 def count(shape: Iterable[Extent]) -> Extent:
-    return math.prod(shape)  # type: ignore[type-var]
+    return math.prod(shape)
 
 
 def full(shape: Shape, value: Any, dtype: Any) -> Node:

@@ -46,9 +46,10 @@ class Cursor(NamedTuple):
 
     tile: tuple[int, ...]
     extents: tuple[ct.Tile, ...]
-    index: tuple[Any, ...]
+    place: tuple[Any, ...]
+    """Counted in tiles."""
 
-    def count(self, axes: tuple[int, ...]) -> Any:
+    def tiles(self, axes: tuple[int, ...]) -> Any:
         total = 1
         for axis in axes:
             total = total * ct.cdiv(self.extents[axis], self.tile[axis])
@@ -56,9 +57,9 @@ class Cursor(NamedTuple):
 
     def moved(self, axes: tuple[int, ...], number: Any) -> Cursor:
         """To the tile of this number, counting along these axes."""
-        index = self.index
+        index = self.place
         for axis in axes[::-1]:
-            count = self.count((axis,))
+            count = self.tiles((axis,))
             place = number if axis == axes[0] else number % count
             index, number = (*index[:axis], place, *index[axis + 1 :]), number // count
         return Cursor(self.tile, self.extents, index)
@@ -68,7 +69,7 @@ class Cursor(NamedTuple):
 
     def positions(self, axis: int) -> Any:
         steps = ct.arange(self.tile[axis], dtype=self.extents[axis].dtype)
-        return (self.index[axis] * self.tile[axis] + steps).reshape(self.shape((axis,)))
+        return (self.place[axis] * self.tile[axis] + steps).reshape(self.shape((axis,)))
 
     def exists(self, axes: tuple[int, ...]) -> Any:
         """Which elements are no padding along these axes."""
@@ -79,7 +80,7 @@ class Cursor(NamedTuple):
         return found
 
     def window(self, axes: tuple[int, ...], picks: tuple[ct.Tile, ...]) -> tuple[Any, ...]:
-        index = (*[pick.reshape(()) for pick in picks], *[self.index[axis] for axis in axes])
+        index = (*[pick.reshape(()) for pick in picks], *[self.place[axis] for axis in axes])
         sizes = (*[1 for _ in picks], *[self.tile[axis] for axis in axes])
         return (index, sizes) if index else ((0,), (1,))
 
@@ -149,7 +150,7 @@ def map_(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNest]
 @ct.kernel
 def reduce(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNest]) -> None:
     cursor, combine = _start(out, operands, extents, nest), _combiner(nest)
-    count, total = cursor.count(nest.serial), ct.full(nest.tile, nest.identity, out.dtype)
+    count, total = cursor.tiles(nest.serial), ct.full(nest.tile, nest.identity, out.dtype)
     for first in range(0, count, _TILES_A_PART):
         part = ct.full(nest.tile, nest.identity, out.dtype)
         for number in range(first, min(count, first + _TILES_A_PART)):
@@ -166,7 +167,7 @@ def scan(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNest]
     start, combine, (axis,) = _start(out, operands, extents, nest), _combiner(nest), nest.serial
     last = tuple([nest.tile[axis] - 1 if other == axis else 0 for other in range(len(nest.tile))])
     before = ct.full(start.shape(nest.parallel), nest.identity, out.dtype)
-    for number in range(start.count(nest.serial)):
+    for number in range(start.tiles(nest.serial)):
         cursor = start.moved(nest.serial, number)
         running = combine(before, ct.scan(_terms(cursor, operands, nest), axis, combine, nest.identity))
         cursor.write(out, nest.target, running)
@@ -177,7 +178,7 @@ def scan(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNest]
 def scatter(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNest]) -> None:
     """Updates that may collide are made by one block in order, so the result is the same on every run."""
     start = _start(out, operands, extents, nest)
-    for number in range(start.count(nest.serial)):
+    for number in range(start.tiles(nest.serial)):
         cursor = start.moved(nest.serial, number)
         value, *picks = _results(cursor, operands, nest)
         if nest.combiner is None:
@@ -198,7 +199,7 @@ def merge(
 ) -> None:
     """Merges neighbouring sorted runs of each row. A key finds its place by a search in the other run."""
     cursor = Cursor(tile, keys.shape, (0, 0)).moved((0, 1), ct.bid(0))
-    row, column, key = cursor.positions(0), cursor.positions(1), ct.load(keys, cursor.index, tile)
+    row, column, key = cursor.positions(0), cursor.positions(1), ct.load(keys, cursor.place, tile)
     is_second, start = (column & run) != 0, (column & -run) ^ run
     length = min(max(keys.shape[1] - start, 0), run)
     before, step = ct.zeros(tile, column.dtype), run
@@ -207,6 +208,6 @@ def merge(
         precedes = (before + step <= length) & ct.where(is_second, other <= key, other < key)
         before, step = ct.where(precedes, before + step, before), step // 2
     place, exists = (column & ~run) + before, cursor.exists((0, 1))
-    origin = ct.where(run == 1, column.astype(ct.int64), ct.load(order, cursor.index, tile))
+    origin = ct.where(run == 1, column.astype(ct.int64), ct.load(order, cursor.place, tile))
     ct.scatter(keys_out, (row, place), key, mask=exists)
     ct.scatter(order_out, (row, place), origin, mask=exists)

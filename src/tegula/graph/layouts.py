@@ -137,7 +137,7 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
 
 
 def temporary(shape: Shape, dtype: DType, order: Order | None = None) -> View:
-    return strided(Buffer(dtype, math.prod(shape)), shape, dense_strides(shape, order))  # type: ignore[type-var]
+    return strided(Buffer(dtype, math.prod(shape)), shape, dense_strides(shape, order))
 
 
 def inverse(axes: Sequence[int]) -> Order:
@@ -167,7 +167,7 @@ def suits(call: Node, view: View, order: Order) -> bool:
         return view.is_dense_along(order[-1]) or view.is_dense_along(order[-2]) & (view.shape[order[-1]] == 1)
     if call.name in _TAKE_ANY_ROWS or call.name == "attention_backward" or not order:
         return not order or view.is_dense_along(order[-1])
-    rows = view.reshape((math.prod(view.shape[:-1]), view.shape[-1]))  # type: ignore[type-var]
+    rows = view.reshape((math.prod(view.shape[:-1]), view.shape[-1]))
     return rows is not None and view.is_dense_along(-1)
 
 

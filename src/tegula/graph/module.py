@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from tegula.errors import ArgumentError, ArgumentTypeError
-from tegula.graph import files, passes, warming
+from tegula.graph import files, warming
 from tegula.graph.executable import Executable
 from tegula.graph.explanation import Explanation, describe
 from tegula.graph.interface import Interface, check_solvable, filled
 from tegula.graph.ir import Graph, Shape
+from tegula.graph.passes.products import pack_weights
 from tegula.graph.rewriting import variables_in
 from tegula.runtime import devices, sizes
 from tegula.runtime.arrays import as_torch, is_array, is_gpu_tensor, is_torch
@@ -46,12 +47,12 @@ class Module:
         arrays = self._viewed(given)
         values, shapes = self._sizes(tuple([x.shape for x in arrays]))
         like = arrays[0] if arrays else None
-        outputs = [
+        outputs: list[Any] = [
             np.empty(shape, x.dtype, like=like) for shape, x in zip(shapes, self.graph.outputs, strict=False)
         ]
         self._executable(devices.HOST if like is None else device_of(like))(*values, *arrays, *outputs)
         if given and is_torch(given[0]):
-            outputs = list(map(as_tensor if is_gpu_tensor(given[0]) else as_torch, outputs))
+            outputs = [as_tensor(x) if is_gpu_tensor(given[0]) else as_torch(x) for x in outputs]
         return filled(self.interface.results, outputs)
 
     def _viewed(self, given: list[Any]) -> list[Any]:
@@ -109,4 +110,4 @@ class Module:
 
 def load(path: str | os.PathLike[str]) -> Module:
     """Opens what `Module.save` wrote, on any machine. Nothing in the file is executed."""
-    return files.read(Path(path), lambda graph, interface: Module(passes.pack_weights(graph), interface))
+    return files.read(Path(path), lambda graph, interface: Module(pack_weights(graph), interface))

@@ -149,7 +149,7 @@ def cast(x: Node, dtype: Any) -> Node:
 def reshape(x: Node, shape: Iterable[Extent]) -> Node:
     shape = _shape(shape)
     # Two expressions may be equal at run time, so only plain counts are compared.
-    gap = math.prod(shape) - math.prod(x.shape)  # type: ignore[type-var]
+    gap = math.prod(shape) - math.prod(x.shape)
     _require(isinstance(gap, Size) or gap == 0, f"the elements do not fill the shape {shape}", x)
     x = x.inputs[0] if x.kind == "reshape" else x
     if not unbroadcast(x).ndim:
@@ -295,18 +295,24 @@ def call(*inputs: Node, op: str, roles: tuple[str, ...], settings: dict[str, Any
     return Node("call", inputs, attrs, spec.shape, spec.dtype)
 
 
-def op(name: str, **arguments: Any) -> Any:
-    """Calls an op on nodes, and gives its result or a tuple of them."""
+def results_of(name: str, /, **arguments: Any) -> tuple[Node | None, ...]:
+    """Calls an op on nodes. None is an output that this call lacks."""
     pairs = [(role, x) for role, x in arguments.items() if isinstance(x, Node)]
     pairs += [("operands", x) for x in arguments.get("operands", ())]
     roles, inputs = zip(*pairs, strict=True)
     settings = {key: x for key, x in arguments.items() if key not in (*roles, "operands") and x is not None}
     attrs = {"op": name, "roles": roles, "settings": settings}
-    results = [
-        spec and Node("call", inputs, attrs | {"output": number}, spec.shape, spec.dtype)
+    return tuple(
+        None if spec is None else Node("call", inputs, attrs | {"output": number}, spec.shape, spec.dtype)
         for number, spec in enumerate(outputs_of(attrs, inputs))
-    ]
-    return results[0] if len(results) == 1 else tuple(results)
+    )
+
+
+def op(name: str, /, **arguments: Any) -> Node:
+    """For an op with one output."""
+    (result,) = results_of(name, **arguments)
+    assert result is not None
+    return result
 
 
 _MAKERS: tuple[Callable[..., Node], ...] = (

@@ -292,7 +292,7 @@ class _Scheduler:
     def _argsort(self, node: Node) -> View:
         order = tuple(range(node.ndim))
         keys = self._stored(node.inputs[0], order, lambda view: view.is_dense_in(order))
-        target, rows = layouts.temporary(node.shape, node.dtype), (math.prod(node.shape[:-1]), node.shape[-1])  # type: ignore[type-var]
+        target, rows = layouts.temporary(node.shape, node.dtype), (math.prod(node.shape[:-1]), node.shape[-1])
         if 0 not in node.shape:
             self.tasks.append(Sort(*(view.with_axes(rows, (rows[1], 1)) for view in (keys, target))))
         return target
@@ -306,7 +306,7 @@ class _Scheduler:
             self._calls[key] = tuple(
                 self._output(node)
                 if number == node.attrs["output"]
-                else spec and layouts.temporary(spec.shape, spec.dtype)
+                else (None if spec is None else layouts.temporary(spec.shape, spec.dtype))
                 for number, spec in enumerate(primitives.outputs_of(node.attrs, node.inputs))
             )
             self.tasks.append(
@@ -337,7 +337,7 @@ class _Scheduler:
 
 
 def _changer(node: Node) -> Callable[[View], View | None]:
-    return lambda view: getattr(view, node.kind)(**node.attrs)  # type: ignore[no-any-return]
+    return lambda view: getattr(view, node.kind)(**node.attrs)
 
 
 def _parts(node: Node, whole: View) -> list[View]:

@@ -124,18 +124,13 @@ class SymbolicArray(NDArrayOperatorsMixin):
         return SymbolicArray(result, is_view) if isinstance(result, Node) else result
 
     def __tegula_op__(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-        if given := [name for name in ("out", "kernel", "expect") if named.get(name) is not None]:
-            raise GraphError(f"{op.name}: a traced call takes no `{given[0]}`")
+        if refused := [name for name in ("out", "kernel", "expect") if named.get(name) is not None]:
+            raise GraphError(f"{op.name}: a traced call takes no `{refused[0]}`")
         own = {name: x for name, x in named.items() if name not in ("out", "kernel", "expect")}
         bound = op.definition.signature.bind(*arguments, **own).arguments
-        result = p.op(
-            op.name, **{k: x.item() if isinstance(x, np.generic) else _unwrapped(x) for k, x in bound.items()}
-        )
-        return (
-            tuple(x and SymbolicArray(x) for x in result)
-            if isinstance(result, tuple)
-            else SymbolicArray(result)
-        )
+        given = {name: x.item() if isinstance(x, np.generic) else _unwrapped(x) for name, x in bound.items()}
+        results = tuple(None if x is None else SymbolicArray(x) for x in p.results_of(op.name, **given))
+        return results if len(results) > 1 else results[0]
 
     def __getitem__(self, index: Any) -> SymbolicArray:
         node, picks = _basic(self.node, index)
@@ -162,7 +157,7 @@ def _bound(end: Any, size: Extent, default: Extent, step: int) -> Extent:
 
 def _basic(x: Node, index: Any) -> tuple[Node, list[Node | None]]:
     """The view that slices and new axes give, and the index arrays for its axes."""
-    parts = [
+    parts: list[Any] = [
         node_of(i) if isinstance(i, list) else _unwrapped(i)
         for i in (index if isinstance(index, tuple) else [index])
     ]
@@ -172,7 +167,7 @@ def _basic(x: Node, index: Any) -> tuple[Node, list[Node | None]]:
         raise GraphError("an index must hold integers, since a mask would make a size depend on values")
     if (spare := x.ndim - sum(part is not None and part is not ... for part in parts)) < 0:
         raise IndexError(f"too many indices for an array of {x.ndim} axes")
-    at = next((place for place, part in enumerate(parts) if part is ...), len(parts))
+    at = next((number for number, part in enumerate(parts) if part is ...), len(parts))
     parts[at : at + 1] = [slice(None)] * spare
     has_arrays, picks = any(isinstance(part, Node) for part in parts), list[Node | None]()
     for part in parts:
@@ -193,10 +188,8 @@ def _basic(x: Node, index: Any) -> tuple[Node, list[Node | None]]:
             )
             continue
         else:
-            x = f.squeeze(
-                p.slice_(x, axis, part + x.shape[axis] if isinstance(part, int) and part < 0 else part, 1),
-                [axis],
-            )
+            place: Any = part + x.shape[axis] if isinstance(part, int) and part < 0 else part
+            x = f.squeeze(p.slice_(x, axis, place, 1), [axis])
             continue
         picks.append(None)
     return x, picks

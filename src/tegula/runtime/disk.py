@@ -12,7 +12,6 @@ import os
 import re
 import stat
 import sys
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from tegula.errors import SettingError, TegulaWarning
+from tegula.runtime.atomic_files import replacing
 
 FORMAT_VERSION = 1
 MAGIC = b"tegula-code %d\n" % FORMAT_VERSION
@@ -155,14 +155,8 @@ def write(key: str, entry: Entry) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(".tmp", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(name, path)
-    except BaseException:
-        Path(name).unlink(missing_ok=True)
-        raise
+    with replacing(path) as file:
+        file.write(content)
 
 
 def building(key: str) -> contextlib.AbstractContextManager[object]:

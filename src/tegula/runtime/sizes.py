@@ -178,7 +178,7 @@ def _quotient(dividend: Extent, divisor: Extent) -> Extent:
     return _sum(whole) + Size({(Opaque("//", remainder, divisor),): 1})
 
 
-def _extreme(function: str, a: Any, b: Any) -> Any:
+def _extreme(function: str, a: Extent, b: Extent) -> Extent:
     gap = a - b
     if isinstance(gap, Size):
         return Size({(Opaque(function, *sorted((a, b), key=str)),): 1})

@@ -12,6 +12,7 @@ from tegula.compiler.semantics import Array
 from tegula.graph import evaluator, primitives
 from tegula.graph.elementwise import kind_of
 from tegula.graph.ir import VIEWS, Graph, Node
+from tegula.graph.layouts import typical
 from tegula.graph.rewriting import rewrite, variables_in
 from tegula.quant import PackedWeight
 from tegula.quant.weight import aligned_zeros
@@ -31,6 +32,10 @@ def array_in(node: Node) -> Array | None:
     return value if isinstance(value, np.ndarray) else None
 
 
+def _count(node: Node) -> int:
+    return math.prod(map(typical, node.shape))
+
+
 def fold_constants(graph: Graph) -> Graph:
     def fold(node: Node, old: Node) -> Node | None:
         arrays: list[Any] = [array_in(x) for x in node.inputs]
@@ -47,8 +52,8 @@ def fold_constants(graph: Graph) -> Graph:
         # Views of an iota and of a broadcast need no memory as they are.
         if node.kind in VIEWS and (cores[0].kind != "constant" or cores[0] is not node.inputs[0]):
             return None
-        read = sum(math.prod(x.shape) for x in cores if x.kind == "constant")  # type: ignore[type-var]
-        if max(math.prod(x.shape) for x in (node, *node.inputs)) > read + _MOST_NEW_ELEMENTS:  # type: ignore[type-var]
+        read = sum(_count(x) for x in cores if x.kind == "constant")
+        if max(map(_count, (node, *node.inputs))) > read + _MOST_NEW_ELEMENTS:
             return None
         if node.kind == "call":  # The kernels are faster than the reference, and obey the policy.
             return None

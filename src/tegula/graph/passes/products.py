@@ -85,7 +85,7 @@ def _joined(x: Node, layers: list[Node]) -> Node | None:
         bias = primitives.constant(
             np.concatenate([part.astype(functions.working(x.dtype)) for part in parts])
         )
-    return primitives.op("linear", x=x, weight=primitives.constant(weight), bias=bias)  # type: ignore[no-any-return]
+    return primitives.op("linear", x=x, weight=primitives.constant(weight), bias=bias)
 
 
 def _with_arguments(call: Node, changes: dict[str, Any]) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tegula.compiler.semantics import Array
 from tegula.graph import functions as f
 from tegula.graph import primitives as p
 from tegula.graph.elementwise import kind_of
@@ -206,6 +207,11 @@ def _shared_heads(x: Node) -> Node:
     return f.squeeze(spread.inputs[0], [2]) if is_repeat else x
 
 
+def _is_causal(mask: Array) -> bool:
+    queries, keys = mask.shape[-2:]
+    return bool((mask == np.tri(queries, keys, keys - queries)).all())
+
+
 def _lean_attention(node: Node) -> Node | None:
     """Takes from an attention's operands the copies and the masks that its kernels do without."""
     if node.name != "attention":
@@ -222,10 +228,7 @@ def _lean_attention(node: Node) -> Node | None:
         if known is not None and known.dtype == BOOL:
             if known.all():
                 mask = None
-            elif (
-                known.shape[-2:] == (queries, keys)
-                and (known == np.tri(queries, keys, keys - queries, bool)).all()
-            ):
+            elif "lengths" not in arguments and known.shape[-2:] == (queries, keys) and _is_causal(known):
                 mask, arguments["causal"] = None, True
         arguments["mask"] = mask and f.with_rank(mask, 4)
-    return p.op("attention", **arguments)  # type: ignore[no-any-return]
+    return p.op("attention", **arguments)

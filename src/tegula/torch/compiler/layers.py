@@ -57,7 +57,7 @@ def _convolution(site: Site, x: Node, weight: Node, bias: Node | None, *settings
     if is_transposed:
         named["output_padding"] = pair(extra, 0)
     name = "conv_transpose2d" if is_transposed else "conv2d"
-    return p.op(name, x=x, weight=weight, bias=bias, groups=groups, **named)  # type: ignore[no-any-return]
+    return p.op(name, x=x, weight=weight, bias=bias, groups=groups, **named)
 
 
 def _pooling(rank: int, size: Any, step: Any, padding: Any, dilation: Any = 1) -> list[Any]:
@@ -159,13 +159,15 @@ def _packed(blob: Node, description: str) -> Node:
 
 @rule("tegula::_decode")
 def _decode(site: Site, blob: Node, description: str) -> Node:
-    return p.op("embedding", ids=p.iota(site.shape[0]), weight=_packed(blob, description))  # type: ignore[no-any-return]
+    return p.op("embedding", ids=p.iota(site.shape[0]), weight=_packed(blob, description))
 
 
 @rule("tegula::*")
 def _own_op(site: Site, *arguments: Any) -> Any:
     names = [parameter.name for parameter in metadata.parameters_of(site.node.target)]
-    named = {name: tuple(x) if isinstance(x, list) else x for name, x in zip(names, arguments, strict=True)}
+    named: dict[str, Any] = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in zip(names, arguments, strict=True)
+    }
     name = site.node.target.name().partition("::")[2].partition(".")[0].removeprefix("_packed_")
     definition = registry.all_definitions().get(name)
     if definition is None or any(isinstance(x, Size) for x in named.values()):
@@ -175,4 +177,4 @@ def _own_op(site: Site, *arguments: Any) -> Any:
     if "descriptions" in named:
         pairs = zip(definition.packed, named.pop("descriptions").split("\n"), strict=True)
         named |= {role: _packed(named[role], description) for role, description in pairs if description}
-    return p.op(name, **named)
+    return p.results_of(name, **named)

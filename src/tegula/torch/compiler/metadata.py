@@ -51,7 +51,7 @@ def from_sympy(expression: sympy.Expr) -> Extent:
     if expression.is_Symbol and expression.is_integer:
         return sizes.variable(expression.name)
     if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-        return math.prod([from_sympy(expression.base)] * int(expression.exp))  # type: ignore[type-var]
+        return math.prod([from_sympy(expression.base)] * int(expression.exp))
     if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
         raise Unsupported(f"the size {expression} is no integer arithmetic")
     return function(*map(from_sympy, expression.args))  # type: ignore[no-any-return]

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tegula.graph import functions as f
+from tegula.graph import layouts
 from tegula.graph import primitives as p
 from tegula.graph.elementwise import kind_of
 from tegula.graph.ir import Node
 from tegula.graph.primitives import BOOL, INDEX, apply, cast
 from tegula.runtime import sizes
 from tegula.runtime.sizes import Extent
-from tegula.torch.compiler.metadata import Unsupported
+from tegula.torch.compiler.metadata import Unsupported, extent_of, type_of
 from tegula.torch.compiler.rules import Site, rule
 
 _COMBINERS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -36,6 +37,22 @@ rule("repeat")(lambda site, x, repeats: f.tile(x, repeats))
 rule("unfold")(lambda site, x, axis, size, step: p.window(f.with_rank(x, max(1, x.ndim)), axis, size, step))
 
 
+@rule("as_strided")
+def _restride(site: Site, x: Node, *_: Any) -> Node:
+    """Only where it reads a dense tensor's own elements in another order, as torch's poolings do."""
+    source, result = site.node.args[0].meta["val"], site.node.meta["val"]
+    old, new = (
+        layouts.strided(layouts.IOTA, kind.shape, kind.strides) for kind in (type_of(source), site.result)
+    )
+    is_same = f.count(old.shape) == f.count(new.shape) and all(
+        view.is_dense_in(view.order) for view in (old, new)
+    )
+    if not is_same or extent_of(source.storage_offset()) != extent_of(result.storage_offset()):
+        raise Unsupported("it reads memory by address")
+    in_memory = p.reshape(p.permute(x, old.order), [new.shape[axis] for axis in new.order])
+    return p.permute(in_memory, layouts.inverse(new.order))
+
+
 def _start(site: Site, start: Extent | None, size: Extent) -> Extent:
     if start is None or not site.is_negative(start):
         return start or 0 if not isinstance(start, sizes.Size) else start
@@ -55,7 +72,7 @@ def _select(site: Site, x: Node, axis: int, index: Extent) -> Node:
 
 @rule("split_with_sizes")
 def _split(site: Site, x: Node, counts: Sequence[Extent], axis: int) -> list[Node]:
-    starts = itertools.accumulate(counts, initial=0)  # type: ignore[arg-type]
+    starts = itertools.accumulate(counts, initial=0)
     return [p.slice_(x, axis, start, count) for start, count in zip(starts, counts, strict=False)]
 
 

@@ -158,7 +158,7 @@ class Partition:
         """Gives it to torch, and learns the variables that it is the first to show."""
         real, value = self._graph.node_copy(node, self._real), node.meta.get("val")
         self._outside[node] = real
-        found = [(value, None, None)]
+        found: list[tuple[Any, str | None, int | None]] = [(value, None, None)]
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
             found = [(size, "size", axis) for axis, size in enumerate(value.shape)]
             found += [(stride, "stride", axis) for axis, stride in enumerate(value.stride())]

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tegula.graph import passes, primitives
 from tegula.graph.executable import Executable
 from tegula.graph.ir import Graph
 from tegula.graph.rewriting import with_constants
-from tegula.runtime import sizes
+from tegula.runtime import sizes, torch_internals
 from tegula.runtime.arrays import as_numpy
 from tegula.torch.compiler.metadata import TORCH_DTYPES
 
@@ -49,10 +48,7 @@ class Region:
     ) -> Any:
         # torch runs one compiled graph for all models of a class, so weights are told apart by identity.
         executable = self._executables.get(key := tuple(map(id, frozen))) or self._compile(key, frozen)
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for shape, strides, dtype in self._outputs(values)
-        ]
+        outputs = [torch_internals.empty_on_host(*each) for each in self._outputs(values)]
         executable(*values, *inputs, *outputs)
         if (seen := watcher.get()) is not None:
             seen.append((executable, dict(zip(self._variables, values, strict=True))))
@@ -60,13 +56,12 @@ class Region:
 
     def _output_types(self, values: tuple[int, ...]) -> list[tuple[Any, ...]]:
         variables = dict(zip(self._variables, values, strict=True))
-        return [
-            (
-                *([sizes.evaluate(n, variables) for n in part] for part in (node.shape, strides or ())),
-                TORCH_DTYPES[node.dtype],
-            )
-            for node, strides in zip(self._graph.outputs, self._graph.strides, strict=False)
-        ]
+
+        def settled(extents: Any) -> tuple[int, ...]:
+            return tuple(sizes.evaluate(size, variables) for size in extents)
+
+        pairs = zip(self._graph.outputs, self._graph.strides, strict=False)
+        return [(settled(node.shape), settled(strides), TORCH_DTYPES[node.dtype]) for node, strides in pairs]
 
     def _compile(self, key: tuple[int, ...], frozen: tuple[Tensor, ...]) -> Executable:
         graph = frozen_graph(self._graph, frozen, self._options.quantize)
