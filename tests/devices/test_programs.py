@@ -46,6 +46,6 @@ def test_a_repeated_op_call_is_a_program(fake):
         x = np.arange(8, dtype=np.float32) * number
         np.testing.assert_allclose(ops.softmax(to_device(x, "wgpu")), ops.softmax(x), atol=1e-6)
     devices = {
-        each.device for plan in ops.softmax.definition.plans.values() for each in plan._replayer.programs
+        each.device for plan in ops.softmax.definition.plans.values() for each in plan.replayer.programs
     }
     assert devices == {"cpu", "wgpu"}

@@ -12,7 +12,7 @@ from tegula.dispatch.plans import CALLS_BEFORE_RECORDING
 
 
 def is_recorded(op):
-    return any(plan._replayer.programs for plan in op.definition.plans.values())
+    return any(plan.replayer.programs for plan in op.definition.plans.values())
 
 
 def recur(op, *arguments, **named):

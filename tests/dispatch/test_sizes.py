@@ -37,7 +37,7 @@ def test_new_sizes_are_not_selected_for_and_give_the_bits_of_a_first_call(name, 
     op.definition.invalidate()
     results = [op(*CALLS[name](n)) for n in counts]
     assert len(selections) <= 3
-    assert list(op.definition.plans.values())[-1]._replayer.programs
+    assert list(op.definition.plans.values())[-1].replayer.programs
     for n, result in zip(counts, results, strict=True):
         op.definition.invalidate()
         np.testing.assert_array_equal(result, op(*CALLS[name](n)), strict=True)
@@ -134,6 +134,6 @@ def test_a_repeated_call_sees_a_changed_global(name, expected, scratch, monkeypa
 
     x = np.ones(16, np.int32)
     assert [scratch(x)[0] for _ in range(20)] == [2] * 20
-    assert all(plan._replayer.programs for plan in scratch.definition.plans.values())
+    assert all(plan.replayer.programs for plan in scratch.definition.plans.values())
     monkeypatch.setitem(globals(), name, 5)
     assert [scratch(x)[0] for _ in range(20)] == [expected] * 20

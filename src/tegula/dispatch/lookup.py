@@ -57,19 +57,28 @@ class _Form:
     """A guard takes one, and each size that it serves gives one. So guards that serve none soon stop."""
 
 
-def find(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) -> Plan | None:
-    """Gives None if an argument must first be converted, or takes the call itself."""
-    arguments, out, kernel, expect = parts[:4]
-    given = flat(values := (out, arguments, *named.values()))
-    packed = [x for x in given if hasattr(x, "spec")]
-    form_key = key_by_specs(parts, is_exact=False) if packed else call_key(parts, False)
-    form: Any = definition.forms.get(form_key)
+def _form_key(parts: Parts, packed: list[Any]) -> Any:
+    return key_by_specs(parts, is_exact=False) if packed else call_key(parts, False)
+
+
+def by_guard(definition: Definition, key: bytes, parts: Parts, named: dict[str, Any]) -> Plan | None:
+    """The plan of a call at other sizes, if its guard admits these."""
+    values = (parts[1], parts[0], *named.values())
+    packed = [x for x in flat(values) if hasattr(x, "spec")]
+    form: Any = definition.forms.get(_form_key(parts, packed))
     for entry in form.guarded if form else ():
-        if (numbers := entry[0].evaluate(values)) is not None and not (packed and is_traced(values)):
+        if (numbers := entry[0].evaluate(values)) is not None:
             form.credit += 1
             if entry is not form.guarded[0]:
                 form.guarded = (entry, *[other for other in form.guarded if other is not entry])
             return _keep(definition, key, entry[1].resized(numbers), form.kept, packed)
+    return None
+
+
+def afresh(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) -> Plan | None:
+    """Gives None if an argument must first be converted, or takes the call itself."""
+    arguments, out, kernel, expect = parts[:4]
+    given = flat(values := (out, arguments, *named.values()))
     if any(is_foreign(x) or hasattr(type(x), "__tegula_op__") for x in given):
         return None
     if (trace := recording.current()) and is_traced(values):
@@ -88,9 +97,12 @@ def find(definition: Definition, key: Any, parts: Parts, named: dict[str, Any]) 
     plan, kept = Plan(definition, arguments, named, out, kernel, expect), keyed_objects(parts)
     if key is None:
         return plan
-    if form is None and plan.is_resizable:
+    packed = [x for x in given if hasattr(x, "spec")]
+    form_key = plan.is_resizable and _form_key(parts, packed)
+    form: Any = definition.forms.get(form_key)
+    if form_key and form is None:
         keep_form(definition, form_key, _Form(kept))
-    elif form and form.credit > 0 and plan.is_resizable:
+    elif form and form.credit > 0:
         form.credit -= 1
         plan.share_programs(other for _, other in form.guarded)
         if guard := plan.guard(arguments, named, out, kernel):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.dispatch import lookup, pytorch, registry, running
+from tegula.dispatch import lookup, profiling, pytorch, registry, running
 from tegula.dispatch.calls import is_nested, results_type
 from tegula.dispatch.lookup import flat, is_foreign
 from tegula.dispatch.registry import Definition, OpKernel
@@ -56,12 +56,23 @@ class Op:
         parts: lookup.Parts = (arguments, out, kernel, expect, self._circumstances())
         if named:
             parts += (*named, *named.values())
-        if (plan := self._plans.get(key := signature_key.describe(parts, None))) is None:
+        # There is no key where autograd or a tracer may want to see the call.
+        key = signature_key.describe(parts, None)
+        plan = key and (self._plans.get(key) or lookup.by_guard(self.definition, key, parts, named))
+        if not plan:
             if torch and pytorch.must_record(torch, arguments, named, out):
                 return pytorch.recorded(self, arguments, named, out=out, kernel=kernel, expect=expect)
-            key = key or signature_key.call_key(parts)
-            if (plan := self._plans.get(key) or lookup.find(self.definition, key, parts, named)) is None:
+            if key is None and (key := signature_key.call_key(parts)):
+                plan = self._plans.get(key) or lookup.by_guard(self.definition, key, parts, named)
+            if not (plan := plan or lookup.afresh(self.definition, key, parts, named)):
                 return self._call_converted(arguments, named, out, kernel, expect)
+        # What `run` would do, but one more frame is a tenth of a tiny call.
+        if (
+            plan.is_bare
+            and not profiling.active
+            and plan.replayer.start((result := plan.allocate(), arguments)) is None
+        ):
+            return result
         return plan.run(arguments, named, out)
 
     def _call_converted(self, arguments: Any, named: Any, out: Any, kernel: Any, expect: Any) -> Any:

@@ -81,7 +81,7 @@ class Plan:
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
         self._gives_torch = is_torch(next(filter(is_array, leaves(bound).values()), None))
         self._outputs, self._keywords = running.written(definition, call), tuple(named)
-        self._allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
+        self.allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
         self._is_empty = running.is_empty(definition, call)
         self._kernel = chosen.admitted[0]
         self._choice = (self._kernel, chosen.config, self._is_empty)
@@ -95,7 +95,7 @@ class Plan:
         self._surprise = self._surprise_of(chosen, expect)
         self._is_plain = self._kernel.capturable and not (self._surprise or self._is_empty)
         # The key of a plan holds all that is not an array.
-        self._replayer = Replayer(
+        self.replayer = Replayer(
             self._call_kernel, None, patience=CALLS_BEFORE_RECORDING, checks_constants=False
         )
         self.is_resizable = platform.device == devices.HOST and not self._surprise
@@ -104,6 +104,9 @@ class Plan:
         # All that built-in ops check is indices and counts.
         if is_built_in and not any(kind_of(x).startswith(("int", "uint")) for x in call.tensors.values()):
             self._check_values = None
+        needs_python = named or self._check_values or self._is_traced or platform.device != devices.HOST
+        self.is_bare = self._is_plain and bool(self.allocate) and not needs_python
+        """Whether a call only allocates, and runs a program."""
         if not self._is_traced:
             self._announce(chosen)
 
@@ -134,17 +137,17 @@ class Plan:
         """The plan for other sizes, given the results of its guard. The two share their programs."""
         plan = object.__new__(Plan)
         vars(plan).update(vars(self), _described={})
-        if self._allocate:
+        if self.allocate:
             specs, at = [], 0
             for old in self._outputs:
                 start, middle, at = (at, at + old.ndim, at + 2 * old.ndim) if old else (at, at, at)
-                specs.append(old and Spec(numbers[start:middle], old.dtype, numbers[middle:at]))
-            plan._allocate = self._allocator(specs)
+                specs.append(old and old.resized(numbers[start:middle], numbers[middle:at]))
+            plan.allocate = self._allocator(specs)
         return plan
 
     def share_programs(self, others: Iterable[Plan]) -> None:
         """Takes those of a plan for the same form that runs the same function."""
-        self._replayer = next((x._replayer for x in others if x._choice == self._choice), self._replayer)
+        self.replayer = next((x.replayer for x in others if x._choice == self._choice), self.replayer)
 
     def _surprise_of(self, chosen: Selection, expect: str | None) -> str | None:
         kernels = self._definition.kernels
@@ -219,8 +222,8 @@ class Plan:
     def run(self, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
         if self._check_values:
             self._check(*(_all_viewed(arguments, named) if self._has_torch else (arguments, named)))
-        if self._allocate:
-            target = self._allocate()
+        if self.allocate:
+            target = self.allocate()
         else:
             given = (*arguments, *named.values())
             target = running.as_result(tuple([given[n] for n in self._mutated])) if self._mutated else out
@@ -230,7 +233,7 @@ class Plan:
         values = (target, arguments, *named.values()) if named else (target, arguments)
         if profiling.active or not self._is_plain:
             self._run_with_care(values)
-        elif (calls := self._replayer).start(values) is not None and not (
+        elif (calls := self.replayer).start(values) is not None and not (
             calls.replay(values) or calls.record(values)
         ):
             self._call_kernel(*values)
@@ -251,7 +254,7 @@ class Plan:
 
     def _call_kernel(self, *values: Any) -> None:
         target, arguments, *rest = _viewed(values) if self._has_torch else values
-        if not self._allocate:
+        if not self.allocate:
             self._check_overlap(running.as_outputs(target), (*arguments, *rest))
         if not self._is_empty:
             if (trace := recording.current()) and trace.is_trace and self._kernel not in trace.dependencies:

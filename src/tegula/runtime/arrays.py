@@ -66,6 +66,12 @@ class Spec:
             )
         vars(self).update(shape=sizes, dtype=dtypes.as_dtype(dtype).numpy, strides=steps, device=str(device))
 
+    def resized(self, shape: Sequence[int], strides: Sequence[int]) -> Spec:
+        """Quicker than the constructor, since it checks nothing."""
+        spec = object.__new__(Spec)
+        vars(spec).update(vars(self), shape=tuple(shape), strides=tuple(strides))
+        return spec
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
