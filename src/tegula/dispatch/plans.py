@@ -81,7 +81,7 @@ class Plan:
         self._has_torch = any(map(is_torch, (*leaves(bound).values(), *running.as_outputs(out))))
         self._gives_torch = is_torch(next(filter(is_array, leaves(bound).values()), None))
         self._outputs, self._keywords = running.written(definition, call), tuple(named)
-        self.allocate = self._allocator(self._outputs) if out is None and not self._mutated else None
+        self.allocate: Any = self._allocator(self._outputs) if out is None and not self._mutated else None
         self._is_empty = running.is_empty(definition, call)
         self._kernel = chosen.admitted[0]
         self._choice = (self._kernel, chosen.config, self._is_empty)

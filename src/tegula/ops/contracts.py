@@ -134,7 +134,12 @@ def values_within(
         low = max(low, 0) if values.dtype.kind == "u" else low
         arguments = (views.with_rank(values), low, high, low if ignored is None else ignored, used)
         # Each layer of a model checks the same lengths.
-        key = (id(values), *(x.size if type(x) is SymInt else x for x in (low, high)), ignored, used is None)
+        key = (
+            id(values),
+            *(x.size if type(x) is SymInt else x for x in list[Any]((low, high))),
+            ignored,
+            used is None,
+        )
         if used is None and key in trace.memo and not trace.has_written(values, since=trace.memo[key][0]):
             return
         trace.memo[key] = len(trace.steps), values
