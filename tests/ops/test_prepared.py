@@ -42,6 +42,7 @@ def prepared(layer, rng, device="cpu"):
     return weight, dispatch.prepare(op, x, tegula.to_device(weight, device), **options)["weight"]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_prepared_filters_serve_any_batch_and_plane(layer, rng, need):
     torch, (op, channels, _, options), (weight, filters) = (

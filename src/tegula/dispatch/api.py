@@ -299,7 +299,7 @@ def prepare(op: Op | str, /, *arguments: Any, **named: Any) -> dict[str, Any]:
     definition = registry.definition_of(op)
     bound = selection.bind(definition, arguments, named)
     chosen = selection.resolved(definition, bound)
-    call, found = chosen.valid_call, {}
+    call, found = chosen.valid_call, dict[str, Any]()
     for role, function in chosen.admitted[0].prepare.items():
         if is_array(bound[role]):
             value = function(samples.materialize({role: bound[role]})[role], call, chosen.receipt.platform)

@@ -32,7 +32,7 @@ def check_weight(name: str, weight: Any, x: Any) -> None:
 
 
 @epilogues.after
-def _formula(x: Array, weight: Array, bias: Array | None, *, activation: str | None) -> Array:
+def _formula(x: Array, weight: Array, bias: Array | None, *, activation: str | None) -> Any:
     return activations.formula(x @ weight.T if bias is None else x @ weight.T + bias, activation)
 
 
