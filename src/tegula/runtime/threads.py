@@ -176,7 +176,7 @@ def refresh() -> None:
             shared[state.OPENMP_THREAD_NUMBER] = openmp.thread_number
             shared[state.OPENMP_PARALLEL] = openmp.parallel
         if tensor := getattr(torch, "Tensor", None):
-            shared[state.BEFORE_LAUNCH : state.REQUIRES_GRAD + 1] = autograd.native_words()
+            shared[state.BEFORE_LAUNCH : state.REQUIRES_GRAD + 1] = [*autograd.native_words()]
             shared[state.TENSOR_TYPE], shared[state.TENSOR_VIEW] = id(tensor), _view_function(tensor)
         shared[state.KNOWS_TORCH] = torch is not None
         shared[state.HAS_SETTINGS] = 1
