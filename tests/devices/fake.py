@@ -12,7 +12,7 @@ class CompiledKernel:
 
     def __init__(self, kernel):
         # The guard is the runtime's job, so leaving it out shows whether the runtime does it.
-        self.kernel = ir.Kernel(kernel.name, kernel.entry, ir.Block(), kernel.body, kernel.overlapping)
+        self.kernel = ir.KernelIR(kernel.name, kernel.entry, ir.Block(), kernel.body, kernel.overlapping)
 
     def prepare(self, grid, arguments):
         def value(param, argument):

@@ -64,7 +64,7 @@ class Device(Protocol):
     def read(self, storage: Any, start: int, stop: int) -> Array:
         """Waits for queued work, and gives a new uint8 array."""
 
-    def compile(self, kernel: ir.Kernel) -> CompiledKernel: ...
+    def compile(self, kernel: ir.KernelIR) -> CompiledKernel: ...
 
     def run(self, launches: Sequence[Any]) -> None:
         """Queues the launches in order, as one batch.

@@ -36,7 +36,7 @@ class Memory:
         return places
 
 
-def run(kernel: ir.Kernel, grid: Sequence[int], arguments: Sequence[Any]) -> None:
+def run(kernel: ir.KernelIR, grid: Sequence[int], arguments: Sequence[Any]) -> None:
     """`arguments` has an array or a list of arrays for each memory parameter, else a number."""
     machine = _Machine(grid)
     for param, argument in zip(kernel.entry.params, arguments, strict=True):
@@ -170,8 +170,8 @@ class _Machine:
         self, op: Op, shape: ir.Shape, memory: Memory, offset: Array, *geometry: Array
     ) -> tuple[Any, Array]:
         """The part of the tile that exists, and where its elements are."""
-        strides, rooms = geometry[: len(shape)], geometry[len(shape) :]
-        sizes = [max(0, min(size, int(room))) for size, room in zip(shape, rooms, strict=True)]
+        strides, extents = geometry[: len(shape)], geometry[len(shape) :]
+        sizes = [max(0, min(size, int(extent))) for size, extent in zip(shape, extents, strict=True)]
         steps = np.indices(sizes, sparse=True)
         offsets = np.asarray(
             sum((step * stride for step, stride in zip(steps, strides, strict=True)), offset)

@@ -30,7 +30,7 @@ def current() -> Builder:
 class Builder:
     def __init__(self, name: str) -> None:
         entry = Block()
-        self.kernel = ir.Kernel(name, entry, guard=Block(entry), body=Block(entry))
+        self.kernel = ir.KernelIR(name, entry, guard=Block(entry), body=Block(entry))
         self.block = self.kernel.body
         self.location: Location | None = None
         self.grid: tuple[int, ...] | None = None

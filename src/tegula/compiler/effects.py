@@ -3,10 +3,10 @@
 from tegula.compiler import ir, semantics
 from tegula.compiler.ir import Block, Value
 
-_ASSUMED_TURNS = 32
+_ASSUMED_ITERATIONS = 32
 
 
-def origins(kernel: ir.Kernel, memory: Value) -> set[Value]:
+def origins(kernel: ir.KernelIR, memory: Value) -> set[Value]:
     """The parameters that a memory value may stand for."""
     if memory.block is kernel.entry:
         return {memory}
@@ -22,7 +22,7 @@ def origins(kernel: ir.Kernel, memory: Value) -> set[Value]:
     return {param for param in kernel.entry.params if param.type == memory.type}
 
 
-def written_memory(kernel: ir.Kernel) -> set[Value]:
+def written_memory(kernel: ir.KernelIR) -> set[Value]:
     return set().union(*(origins(kernel, op.memory) for op in kernel.walk() if op.kind in ir.WRITES))
 
 
@@ -42,7 +42,7 @@ def work_of(block: Block) -> int:
         inner = sum(map(work_of, op.regions))
         if op.kind in ir.LOOPS:
             count = known_iterations(op)
-            work += inner * (_ASSUMED_TURNS if count is None else count)
+            work += inner * (_ASSUMED_ITERATIONS if count is None else count)
         elif op.kind in ir.PRODUCTS:
             work += op.result.size * op.x.shape[-1] // 2
         elif op.kind not in ir.SHAPE_OPS:

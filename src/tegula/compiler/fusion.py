@@ -34,7 +34,7 @@ class FusionPlan(abc.ABC):
     thresholds: Thresholds
     reload_cost: int
 
-    def __init__(self, kernel: ir.Kernel, *blocks: Block) -> None:
+    def __init__(self, kernel: ir.KernelIR, *blocks: Block) -> None:
         self.kernel, self.owners = kernel, ir.owners(kernel)
         self.ops = [op for block in blocks for op in block.walk()]
         self.time: dict[Reader, int] = {}

@@ -24,7 +24,7 @@ _BLOCKS_AT_ONCE, _CACHED_ANSWERS = 1 << 18, 256
 class HostScalars(abc.ABC, Generic[T]):
     """Answers one question about a launch. Sizes seldom change, so it keeps its latest answers."""
 
-    def __init__(self, kernel: ir.Kernel, wanted: Iterable[Value]) -> None:
+    def __init__(self, kernel: ir.KernelIR, wanted: Iterable[Value]) -> None:
         needed, self.ops = set(wanted), list[Op]()
         for op in reversed((*kernel.entry.ops, *kernel.guard.ops, *kernel.body.ops)):
             if not needed.isdisjoint(op.results):
@@ -68,7 +68,7 @@ class HostScalars(abc.ABC, Generic[T]):
 class HostChecks(HostScalars[None]):
     """Makes some checks for every block, and raises the error of the first block that fails one."""
 
-    def __init__(self, kernel: ir.Kernel, ops: Iterable[Op]) -> None:
+    def __init__(self, kernel: ir.KernelIR, ops: Iterable[Op]) -> None:
         self._checks = [op for op in ops if op.kind == "check"]
         super().__init__(kernel, (operand for check in self._checks for operand in check.operands))
 
@@ -85,7 +85,7 @@ class HostChecks(HostScalars[None]):
                 raise check.attrs["site"].failure(details)
 
 
-def block_checks(kernel: ir.Kernel) -> list[Op]:
+def block_checks(kernel: ir.KernelIR) -> list[Op]:
     """Those of the body that the host can make. An assertion stays after whatever its block does first."""
     known, found = set(kernel.entry.params), []
     for op in (*kernel.entry.ops, *kernel.body.ops):

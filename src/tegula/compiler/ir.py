@@ -52,7 +52,7 @@ class _NamedOperands:
     source, x, y, acc, condition, table, codes, part = (_one() for _ in range(8))
     memory, offset, offsets, mask, padding, tile = (_one() for _ in range(6))
     index, limit, divisor, quotient, start, stop, step = (_one() for _ in range(7))
-    strides, rooms, indices, tiles, identities, scales, details, initial = (_several() for _ in range(8))
+    strides, extents, indices, tiles, identities, scales, details, initial = (_several() for _ in range(8))
 
 
 class Type(NamedTuple):
@@ -170,7 +170,7 @@ class CheckSite:
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelIR:
     """`guard` runs once a launch and `body` once a block; both see the parameters of `entry`."""
 
     name: str
@@ -189,7 +189,7 @@ class Kernel:
         return [op for op in self.walk() if OPCODES[op.kind].effect is Effect.REPORT]
 
 
-def owners(kernel: Kernel) -> dict[Block, Op]:
+def owners(kernel: KernelIR) -> dict[Block, Op]:
     """The op that each region belongs to."""
     return {region: op for op in kernel.walk() for region in op.regions}
 
@@ -205,19 +205,19 @@ class Window(NamedTuple):
     memory: Value
     offset: Value
     strides: tuple[Value, ...]
-    rooms: tuple[Value, ...]
+    extents: tuple[Value, ...]
 
     @classmethod
     def of(cls, op: Op) -> Window:
-        return cls(op.memory, op.offset, op.strides, op.rooms)
+        return cls(op.memory, op.offset, op.strides, op.extents)
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return (self.memory, self.offset, *self.strides, *self.rooms)
+        return (self.memory, self.offset, *self.strides, *self.extents)
 
 
 class Carried(NamedTuple):
-    """One variable of a loop: before it, at the top of a turn, at the end of a turn, after it."""
+    """One variable of a loop: before it, at the start and at the end of an iteration, and after it."""
 
     initial: Value
     param: Value

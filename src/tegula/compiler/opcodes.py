@@ -1,7 +1,7 @@
 """Every kind of op in the IR, with the names of its operands and its effect.
 
 Memory is flat and addressed in elements. In a *window*, tile element `i` lives at `offset + i . strides`
-and exists only where `i < rooms` on every axis. All three are int64 scalars.
+and exists only where `i < extents` on every axis. All three are int64 scalars.
 """
 
 import enum
@@ -33,7 +33,7 @@ class Opcode(NamedTuple):
     regions: int = 0
 
 
-_WINDOW = "memory offset *strides *rooms"
+_WINDOW = "memory offset *strides *extents"
 
 # Each comment gives the op's attributes, then what it means. See `semantics` for the elementwise ones.
 OPCODES = {

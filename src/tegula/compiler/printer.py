@@ -8,7 +8,7 @@ import numpy as np
 from tegula.compiler import ir
 
 
-def format_kernel(kernel: ir.Kernel) -> str:
+def format_kernel(kernel: ir.KernelIR) -> str:
     numbers: dict[ir.Value, int] = {}
 
     def names(values: Iterable[ir.Value]) -> str:

@@ -11,7 +11,7 @@ _ADDRESS = Type(dtypes.int64)
 _MOVES = ("select", "cast", "bitcast")
 
 
-def verify(kernel: ir.Kernel) -> None:
+def verify(kernel: ir.KernelIR) -> None:
     shared = _verify_block(kernel.entry, set())
     for block in (kernel.guard, kernel.body):
         _verify_block(block, shared)

@@ -22,7 +22,7 @@ from tegula.backends.device import CompiledKernel
 from tegula.compiler import effects
 from tegula.compiler.frontend.dependencies import Dependency, have_changed
 from tegula.compiler.host import HostChecks
-from tegula.compiler.ir import LOOPS, Kernel, Op
+from tegula.compiler.ir import LOOPS, KernelIR, Op
 from tegula.compiler.passes.checks import CheckReport
 from tegula.compiler.printer import format_kernel
 from tegula.lazy import cached_property
@@ -41,12 +41,12 @@ class Timings:
 
 
 class Trace(NamedTuple):
-    kernel: Kernel
+    kernel: KernelIR
     checks: CheckReport
     dependencies: tuple[Dependency, ...]
 
 
-class _Code:
+class _MachineCode:
     def __init__(self, loaded: compilation.Loaded) -> None:
         self._library = loaded.library
         self.entry_points = (loaded.library.address("blocks"), loaded.library.address("guard"))
@@ -54,7 +54,7 @@ class _Code:
 
 
 # Signatures that trace to the same IR share their code.
-_code_by_text: weakref.WeakValueDictionary[str, _Code] = weakref.WeakValueDictionary()
+_code_by_text: weakref.WeakValueDictionary[str, _MachineCode] = weakref.WeakValueDictionary()
 
 
 class Specialization:
@@ -69,7 +69,7 @@ class Specialization:
         self.timings = Timings(seconds)
         self.kernel_ir = kernel
         self._call = call
-        self._code: _Code | None = None
+        self._code: _MachineCode | None = None
         self._programs: dict[devices.Queue, CompiledKernel] = {}
         memories = effects.written_memory(kernel)
         self.written_slots = frozenset(
@@ -118,14 +118,14 @@ class Specialization:
         disk.write_atomically(path, self.ir.encode() + b"\n")
         return path
 
-    def load(self) -> _Code:
+    def load(self) -> _MachineCode:
         if self._code is None:
             with compilation.lock:
                 text = self.ir
                 self._code = _code_by_text[text] = _code_by_text.get(text) or self._obtain(text)
         return self._code
 
-    def _obtain(self, text: str) -> _Code:
+    def _obtain(self, text: str) -> _MachineCode:
         runtime = native.runtime()
         imports = {lower.POLL_SYMBOL: runtime.poll, lower.PRINT_SYMBOL: runtime.print_tiles}
         loaded = compilation.obtain(
@@ -143,7 +143,7 @@ class Specialization:
         )
         debug.show("timings", f"{self._call}: {stages}")
         debug.show("asm", f"{self.name} in assembly", self.assembly)
-        return _Code(loaded)
+        return _MachineCode(loaded)
 
     def _build(self) -> disk.Entry:
         compilation.refuse_if_forbidden(f"{self._call} is not compiled")

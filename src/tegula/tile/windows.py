@@ -65,19 +65,19 @@ def tile_window(
         raise TileTypeError(
             f"`{array.name}` has {array.ndim} axes, so it needs {array.ndim} indices; got {len(indices)}"
         )
-    offset, strides, rooms = array.offset, [], []
+    offset, strides, extents = array.offset, [], []
     for axis, operand, size, step in zip(
         order or range(array.ndim), indices, sizes, steps or sizes, strict=True
     ):
         place, extent = core.integer_scalar(operand, "a tile index"), array.extents[axis]
         start = builder.map("mul", builder.cast(place, dtypes.int64), step)
-        room = builder.map("sub", builder.cast(extent, dtypes.int64), start)
+        remaining = builder.map("sub", builder.cast(extent, dtypes.int64), start)
         where = f"on axis {axis} of `{array.name}`".replace("{", "{{").replace("}", "}}")
         if check_bounds:
             message = f"tile index {{}} {where} is out of bounds: the array has {{}} tiles there"
             core.check_index(place, builder.map("ceildiv", extent, step), message.format)
         elif check_bounds is not None:
-            inside = builder.map("and", builder.map("le", 0, start), builder.map("le", size, room))
+            inside = builder.map("and", builder.map("le", 0, start), builder.map("le", size, remaining))
             assume(
                 inside,
                 BoundsError,
@@ -85,10 +85,10 @@ def tile_window(
                 place,
             )
         is_whole = not check_bounds or math.gcd(builder.divisor_of(extent), step) >= size
-        rooms.append(builder.constant(size, dtypes.int64) if is_whole else room)
+        extents.append(builder.constant(size, dtypes.int64) if is_whole else remaining)
         strides.append(array.steps[axis])
         offset = builder.map("add", offset, builder.map("mul", start, array.steps[axis]))
-    return ir.Window(array.memory, offset, tuple(strides), tuple(rooms))
+    return ir.Window(array.memory, offset, tuple(strides), tuple(extents))
 
 
 def padding_for(mode: PaddingMode, dtype: DType) -> float:
@@ -100,7 +100,7 @@ def padding_for(mode: PaddingMode, dtype: DType) -> float:
 
 
 def _for_shape(window: ir.Window, shape: ir.Shape) -> ir.Window:
-    return window if shape else window._replace(strides=(), rooms=())
+    return window if shape else window._replace(strides=(), extents=())
 
 
 def load(window: ir.Window, shape: ir.Shape, padding_mode: PaddingMode) -> Tile:
@@ -118,7 +118,7 @@ def store(window: ir.Window, tile: Operand, shape: ir.Shape) -> None:
 def places_of(window: ir.Window, shape: ir.Shape) -> Places:
     builder = current()
     offsets, mask = Tile(window.offset), Tile(builder.constant(True, dtypes.bool_, shape))
-    for axis, (stride, room) in enumerate(zip(window.strides, window.rooms, strict=True)):
+    for axis, (stride, remaining) in enumerate(zip(window.strides, window.extents, strict=True)):
         steps = Tile(builder.iota(shape, axis, dtypes.int64))
-        offsets, mask = offsets + steps * Tile(stride), mask & (steps < Tile(room))
+        offsets, mask = offsets + steps * Tile(stride), mask & (steps < Tile(remaining))
     return Places(window.memory, offsets.value, mask.value)

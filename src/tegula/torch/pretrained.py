@@ -129,7 +129,7 @@ def _refuse_unused(path: Path, names: Any, skeleton: Any, config: Any, asked: An
 
 
 @dataclass
-class _Plan:
+class _LoadPlan:
     files: ModelFiles
     tensors: dict[str, Tensor]
     skeleton: Any
@@ -184,7 +184,7 @@ def _config_fields(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "dtype" and hasattr(config, name)}
 
 
-def _plan(files: ModelFiles, asked: Any, options: dict[str, Any]) -> _Plan:
+def _plan(files: ModelFiles, asked: Any, options: dict[str, Any]) -> _LoadPlan:
     """Accounts for every tensor of the checkpoint, and reads none."""
     own = _config(files.folder) if isinstance(files, FolderModel) else _gguf_config(files)
     for each in (own, own.get_text_config()):
@@ -205,7 +205,7 @@ def _plan(files: ModelFiles, asked: Any, options: dict[str, Any]) -> _Plan:
     else:
         skeleton = states.skeleton_of(_class_for(own, None), own, files.path)
         tensors = states.select_from_gguf(files, skeleton)
-    return _Plan(files, tensors, skeleton, config, model_class, asked is not None, options)
+    return _LoadPlan(files, tensors, skeleton, config, model_class, asked is not None, options)
 
 
 def _gguf_config(files: ModelFiles) -> Any:

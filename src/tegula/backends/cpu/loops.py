@@ -1,6 +1,6 @@
 """Loop nests over tiles, each with an unmasked body for the interior and a masked one for edges.
 
-The unmasked body is written first, and its accesses note what they assumed. The number of turns
+The unmasked body is written first, and its accesses note what they assumed. The number of iterations
 for which all of that holds is then computed ahead of the loop; the masked body takes the rest.
 """
 
@@ -17,10 +17,10 @@ from tegula.backends.cpu.index import ZERO, Index, Var
 
 
 class Assumption(NamedTuple):
-    """`place` is below `room`, on an axis of `size` elements."""
+    """`place` is below `extent`, on an axis of `size` elements."""
 
     place: Index
-    room: Val
+    extent: Val
     size: int
 
 
@@ -76,7 +76,7 @@ class Loops:
         code.label = before
         if assumptions:
             edge = code.new_label()
-            code.branch(self._safe_turns(assumptions, newest) > 0, interior, edge, likely=True)
+            code.branch(self._safe_iterations(assumptions, newest) > 0, interior, edge, likely=True)
             code.label = edge
             with self.entering(Scope()):
                 body()
@@ -88,32 +88,32 @@ class Loops:
         code, assumptions = self.code, list[Assumption]()
         before, interior, safe = code.label, code.new_label(), Slot(code, I64)
         code.label = interior
-        with code.counting(0, safe.get(), unroll=unroll) as turn, self.entering(Scope(assumptions)):
-            counter = Var(turn, bound)
+        with code.counting(0, safe.get(), unroll=unroll) as iteration, self.entering(Scope(assumptions)):
+            counter = Var(iteration, bound)
             body(Index((0,), ((counter, 1),)))
         after, code.label = code.label, before
-        safe.set(self._safe_turns(assumptions, counter).at_most(count))
+        safe.set(self._safe_iterations(assumptions, counter).at_most(count))
         code.jump(interior)
         code.label = after
         if assumptions:
-            with code.counting(safe.get(), count) as turn, self.entering(Scope()):
-                body(Index.of(turn, bound))
+            with code.counting(safe.get(), count) as iteration, self.entering(Scope()):
+                body(Index.of(iteration, bound))
 
-    def _safe_turns(self, assumptions: list[Assumption], counter: Var) -> Val:
+    def _safe_iterations(self, assumptions: list[Assumption], counter: Var) -> Val:
         """Variables younger than `counter` do not exist before its loop, so they count at their largest."""
         code = self.code
         furthest: dict[tuple[Any, ...], int] = {}
-        for index, room, size in assumptions:
+        for index, extent, size in assumptions:
             older = tuple((var, factor) for var, factor in index.terms if var.age < counter.age)
             younger = sum((var.bound - 1) * factor for var, factor in index.terms if var.age > counter.age)
-            key = (older, dict(index.terms).get(counter, 0), room, size)
+            key = (older, dict(index.terms).get(counter, 0), extent, size)
             furthest[key] = max(furthest.get(key, 0), max(index.lanes) + younger)
-        turns = code.const(counter.bound)
-        for (older, step, room, size), reach in furthest.items():
-            slack = room - Index((0,), older).base(code, reach)
-            own = (slack + (step - 1)) / step if step else (slack > 0).select(turns, 0)
-            turns = (room >= size).select(turns, turns.at_most(own))
-        return turns.at_least(0)
+        iterations = code.const(counter.bound)
+        for (older, step, extent, size), reach in furthest.items():
+            slack = extent - Index((0,), older).base(code, reach)
+            own = (slack + (step - 1)) / step if step else (slack > 0).select(iterations, 0)
+            iterations = (extent >= size).select(iterations, iterations.at_most(own))
+        return iterations.at_least(0)
 
     def nest(self, spans: Sequence[Span], body: Body, *, split: bool = True, unroll: int = 1) -> None:
         """Visits every block, first span outermost. With `split`, `body` may access edges."""
@@ -128,17 +128,17 @@ class Loops:
             size, block, needed = spans[axis]
             whole, tail = divmod(size, block)
 
-            def turn(index: Index, is_split: bool = is_split) -> None:
+            def iteration(index: Index, is_split: bool = is_split) -> None:
                 visit([*starts, index.times(block)], [*sizes, block], is_split)
 
             count = whole if needed is None else ((needed + (block - 1)) / block).at_most(whole)
             if whole == 1:
-                turn(ZERO)
+                iteration(ZERO)
             elif whole and split and axis == innermost:
-                self.sweep(whole, count, lambda index: turn(index, True), unroll)
+                self.sweep(whole, count, lambda index: iteration(index, True), unroll)
             elif whole:
                 with code.counting(0, count) as counter:
-                    turn(Index.of(counter, whole))
+                    iteration(Index.of(counter, whole))
             if tail:
                 with code.when(code.const(True, FLAG) if needed is None else needed > whole * block):
                     visit([*starts, Index((whole * block,))], [*sizes, tail], is_split)

@@ -41,7 +41,7 @@ class Lowered:
     arena_bytes: int
 
 
-def lower(kernel: ir.Kernel, target: Target) -> Lowered:
+def lower(kernel: ir.KernelIR, target: Target) -> Lowered:
     module, plan, demand = Module(target.vector_bits), StoragePlan(kernel), Demand(kernel)
 
     guard = Function(module, "guard", I64, [POINTER, POINTER])
@@ -66,16 +66,16 @@ def _scalar_type(value: Value) -> Ty:
     return POINTER if value.type.is_memory else register_type(value.dtype)
 
 
-def _turns(start: Val, stop: Val, step: Val) -> Val:
+def _trip_count(start: Val, stop: Val, step: Val) -> Val:
     """`len(range(start, stop, step))`, though the bounds be further apart than their type can count."""
     is_backward = step < 0
     low, high = is_backward.select(stop, start), is_backward.select(start, stop)
     distance, stride = high.to(U64) - low.to(U64), is_backward.select(-step.to(U64), step.to(U64))
     if step.ty.bits < 64:
-        turns = (distance + (stride - 1)) / stride.at_least(1)
+        iterations = (distance + (stride - 1)) / stride.at_least(1)
     else:
-        turns = ((distance - 1) / stride.at_least(1) + 1).at_most(2**63 - 1)
-    return ((low < high) & step.ne(0)).select(turns, 0).to(I64)
+        iterations = ((distance - 1) / stride.at_least(1) + 1).at_most(2**63 - 1)
+    return ((low < high) & step.ne(0)).select(iterations, 0).to(I64)
 
 
 def _prefetches_before_products(block: Block) -> set[Op]:
@@ -99,7 +99,7 @@ def _is_short(loop: Op) -> bool:
 
 
 class _Statements:
-    def __init__(self, kernel: ir.Kernel, tiles: Tiles, job: Val, failure: Val) -> None:
+    def __init__(self, kernel: ir.KernelIR, tiles: Tiles, job: Val, failure: Val) -> None:
         self.tiles, self.code, self.scalars = tiles, tiles.code, tiles.scalars
         self.failure = failure
         self.block_number = self.code.const(0)
@@ -159,7 +159,7 @@ class _Statements:
         tile = op.tile
         window = self.tiles.open_window(op, tile.shape)
         unit = [axis for axis, stride in enumerate(window.strides) if stride == 1 and tile.shape[axis] > 1]
-        self.tiles.copy(tile, window.write, window.rooms, sink_axis=unit[-1] if unit else None)
+        self.tiles.copy(tile, window.write, window.extents, sink_axis=unit[-1] if unit else None)
 
     def _prefetch(self, op: Op) -> None:
         window = self.tiles.open_window(op, op.attrs["shape"])
@@ -359,30 +359,30 @@ class _Statements:
         self._bind(op.results, homes)
 
     def _loop(self, op: Op) -> tuple[list[Window | Slot], Callable[[], None]]:
-        """Sets up the carried values, and gives their homes and a function that emits one turn."""
+        """Sets up the carried values, and gives their homes and a function that emits one iteration."""
         variables = ir.carried(op)
         params = [variable.param for variable in variables]
         homes = [self._home(param) for param in params]
         self._assign(homes, [variable.initial for variable in variables], params)
 
-        def turn() -> None:
+        def iteration() -> None:
             with self.tiles.scratch():
                 self._bind(params, homes)
                 self.run(op.regions[0])
                 self._assign(homes, [variable.following for variable in variables], params)
 
-        return homes, turn
+        return homes, iteration
 
     def _for(self, op: Op) -> None:
-        homes, turn = self._loop(op)
+        homes, iteration = self._loop(op)
         index = op.regions[0].params[0]
         start, stop, step = (self.scalars[bound] for bound in op.bounds)
-        with self._counting(op, _turns(start, stop, step)) as count:
+        with self._counting(op, _trip_count(start, stop, step)) as count:
             position, ty = count * step.to(I64) + start.to(I64), start.ty
             # The counter lies between its bounds; saying so lets LLVM keep addresses in 64 bits.
             narrowed = f"trunc nsw {position} to {ty}"
             self.scalars[index] = position if ty == I64 else self.code.emit(ty, narrowed)
-            turn()
+            iteration()
             self.poll_after(op.regions[0])
         self._bind(op.results, homes)
 
@@ -428,11 +428,11 @@ class _Statements:
             self._fail(STOPPED)
 
     def _while(self, op: Op) -> None:
-        code, (homes, turn) = self.code, self._loop(op)
+        code, (homes, iteration) = self.code, self._loop(op)
         body, after = code.new_label(), code.new_label()
         code.branch(self.scalars[op.condition], body, after)
         code.label = body
-        turn()
+        iteration()
         self.work_until_poll.set(self.work_until_poll.get() - _iteration_work(op))
         self._poll_if_due()
         code.branch(self.scalars[op.regions[0].results[0]].to(FLAG), body, after)

@@ -50,7 +50,7 @@ class Window:
     element: Ty
     shape: ir.Shape
     strides: Sequence[Val | int]
-    rooms: Sequence[Val | None] = ()
+    extents: Sequence[Val | None] = ()
     padding: Val | None = None
 
     def address(self, indices: Sequence[Index]) -> Val:
@@ -110,8 +110,8 @@ class Window:
         return runs
 
     def _limits(self, indices: Indices) -> list[Assumption]:
-        rows = zip(indices, self.rooms, self.shape, strict=False)
-        return [Assumption(index, room, size) for index, room, size in rows if room is not None]
+        rows = zip(indices, self.extents, self.shape, strict=False)
+        return [Assumption(index, extent, size) for index, extent, size in rows if extent is not None]
 
     def _must_mask(self, indices: Indices) -> bool:
         assumptions = self.loops.scope.assumptions
@@ -133,8 +133,8 @@ class Window:
         ):
             return None
         existing = code.const(count)
-        for index, room, _ in self._limits(indices):
-            left = room - index.first(code)
+        for index, extent, _ in self._limits(indices):
+            left = extent - index.first(code)
             existing = (left > 0).select(existing, 0) if index.is_uniform else existing.at_most(left)
         return existing.at_least(0)
 
@@ -144,8 +144,8 @@ class Window:
         offsets, mask = code.const(0, I64.of(count)), code.const(True, FLAG.of(count))
         for index, stride in zip(indices, self.strides, strict=True):
             offsets += index.vector(code) * stride
-        for index, room, _ in self._limits(indices):
-            mask &= index.vector(code) < room
+        for index, extent, _ in self._limits(indices):
+            mask &= index.vector(code) < extent
         return self.pointer.offset(offsets, memory_type(self.element)), mask
 
     def _read_edge(self, indices: Indices) -> Val:

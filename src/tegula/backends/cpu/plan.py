@@ -26,7 +26,7 @@ class Read(NamedTuple):
 class StoragePlan(FusionPlan):
     fusable, thresholds, reload_cost = FUSABLE, Thresholds(shared=7, repeated=4, depth=80, copies=32), 1
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.KernelIR) -> None:
         super().__init__(kernel, kernel.entry, kernel.guard, kernel.body)
         self._store_endangered_loads()
         self.takes_over: dict[Value, Value] = {}

@@ -124,8 +124,8 @@ class Product:
 
     def useful_depth(self) -> Val | None:
         """Where along K both operands turn into zero padding, so that the rest adds nothing."""
-        rooms = [self._zero_from(self.x, -1), self._zero_from(self.y, -2)]
-        return None if rooms[0] is None or rooms[1] is None else rooms[0].at_least(rooms[1])
+        extents = [self._zero_from(self.x, -1), self._zero_from(self.y, -2)]
+        return None if extents[0] is None or extents[1] is None else extents[0].at_least(extents[1])
 
     def _zero_from(self, value: Value, axis: int) -> Val | None:
         size = value.shape[axis]
@@ -136,7 +136,9 @@ class Product:
         moving = [place for place, index in enumerate(indices) if not index.is_uniform]
         if value.op is None or value.kind != "load" or len(moving) != 1 or value.shape[moving[0]] != size:
             return None
-        return None if any(value.attrs["padding"].tobytes()) else self.tiles.arrays[value.op].rooms[moving[0]]
+        return (
+            None if any(value.attrs["padding"].tobytes()) else self.tiles.arrays[value.op].extents[moving[0]]
+        )
 
     def array_behind(self, value: Value) -> Window | None:
         """The one array that a fused operand is read from."""

@@ -79,7 +79,7 @@ class Tiles:
         return self.buffers[donor] if donor else self.allocate(register_type(value.dtype), value.shape)
 
     def open_window(self, op: Op, shape: ir.Shape) -> Window:
-        base, offset, strides, rooms = ir.Window.of(op)
+        base, offset, strides, extents = ir.Window.of(op)
         element = register_type(base.dtype)
         self.arrays[op] = Window(
             self.loops,
@@ -89,8 +89,8 @@ class Tiles:
             shape,
             [self.scalars[stride] if stride.constant is None else stride.constant for stride in strides],
             [
-                None if (room.constant or 0) >= size else self.scalars[room]
-                for room, size in zip(rooms, shape, strict=True)
+                None if (extent.constant or 0) >= size else self.scalars[extent]
+                for extent, size in zip(extents, shape, strict=True)
             ],
             elementwise.constant(self.code, op.attrs["padding"], base.dtype) if op.kind == "load" else None,
         )
@@ -101,8 +101,8 @@ class Tiles:
         if self.is_small(value.shape, register_type(value.dtype)):
             return [None] * len(value.shape)
         return [
-            functools.reduce(Val.at_least, (self.scalars[room] for room in rooms)) if rooms else None
-            for rooms in self.demand.rooms(value)
+            functools.reduce(Val.at_least, (self.scalars[extent] for extent in extents)) if extents else None
+            for extents in self.demand.extents(value)
         ]
 
     def at(self, value: Value, indices: Indices) -> Val:

@@ -34,7 +34,7 @@ def aligned(source: Source, arguments: Sequence[Any]) -> tuple[bool, ...]:
 
 
 def build(source: Source, hints: Sequence[bool], target: GpuTarget) -> Any:
-    """Triton's compiled kernel, with as many turns' loads in flight as shared memory has room for."""
+    """Triton's compiled kernel, with as many iterations' loads in flight as shared memory can hold."""
     _require_shared(source, source.dot_bytes, target)
     function = source.define(triton=internals, tl=tl, libdevice=libdevice)
     signature = {parameter.name: parameter.signature for parameter in source.parameters}

@@ -37,7 +37,7 @@ class Launch(NamedTuple):
 
 
 class TritonProgram:
-    def __init__(self, device: TritonDevice, kernel: ir.Kernel) -> None:
+    def __init__(self, device: TritonDevice, kernel: ir.KernelIR) -> None:
         self._device = device
         self.generated = generate(kernel, device.adapter.vendor)
         self.source = self.generated.text
@@ -107,7 +107,7 @@ class TritonDevice:
         torch.from_numpy(data).copy_(storage[start:stop])
         return data
 
-    def compile(self, kernel: ir.Kernel) -> TritonProgram:
+    def compile(self, kernel: ir.KernelIR) -> TritonProgram:
         return TritonProgram(self, kernel)
 
     def load(self, source: Source, hints: Sequence[bool]) -> Start:

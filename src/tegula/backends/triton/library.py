@@ -72,7 +72,7 @@ def saturate(x: tl.tensor, dtype: tl.constexpr, low: tl.constexpr, high: tl.cons
     return tl.where(is_high, tl.full((), high, dtype), inside.to(dtype))
 
 
-def count_turns(start: tl.tensor, stop: tl.tensor, step: tl.tensor) -> tl.tensor:
+def trip_count(start: tl.tensor, stop: tl.tensor, step: tl.tensor) -> tl.tensor:
     """The length of a range, where no step of the sum can overflow."""
     first, last, stride = start.to(tl.int64), stop.to(tl.int64), step.to(tl.int64)
     distance = tl.where(step > 0, last - first, first - last).to(tl.uint64)

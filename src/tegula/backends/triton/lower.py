@@ -48,7 +48,7 @@ def _plain_function(region: Block) -> str | None:
 
 class Lowering:
     def __init__(
-        self, kernel: ir.Kernel, code: TritonWriter, sites: Sequence[Op], parameters: Sequence[Tile]
+        self, kernel: ir.KernelIR, code: TritonWriter, sites: Sequence[Op], parameters: Sequence[Tile]
     ) -> None:
         self.kernel, self.code = kernel, code
         self.tiles: dict[Value, Tile] = dict(zip(kernel.entry.params, parameters, strict=True))
@@ -283,7 +283,7 @@ class Lowering:
         self._barriers.pending |= self._barriers.accesses(op.regions[0].walk())
         return names, tiles
 
-    def _turn(self, op: Op, names: Sequence[str], parameters: Sequence[Tile]) -> None:
+    def _iteration(self, op: Op, names: Sequence[str], parameters: Sequence[Tile]) -> None:
         body, before = op.regions[0], self._barriers.pending
         self._faults.is_possible |= any(inner.kind == "check" for inner in body.walk())
         self.tiles.update(zip(body.params, parameters, strict=True))
@@ -291,25 +291,25 @@ class Lowering:
         self._barriers.pending |= before
 
     def _for(self, op: Op, start: Tile, stop: Tile, step: Tile, *initial: Tile) -> list[Tile]:
-        code, turn, dtype = self.code, self.code.name("turn"), type_name(start.dtype)
+        code, iteration, dtype = self.code, self.code.name("i"), type_name(start.dtype)
         names, tiles = self._enter_loop(op, op.results, initial)
         for running in self._faults.conditions:
             stop = apply(code, "select", running, stop, start)
         if step.number == 1 and start.dtype in (dtypes.int32, dtypes.int64):
-            bounds, index = f"{start}, {stop}", f"tl.cast({turn}, {dtype})"
+            bounds, index = f"{start}, {stop}", f"tl.cast({iteration}, {dtype})"
         else:
-            bounds = f"0, count_turns({start}, {stop}, {step})"
-            index = f"{start} + tl.cast({turn}, {dtype}) * {step}"
+            bounds = f"0, trip_count({start}, {stop}, {step})"
+            index = f"{start} + tl.cast({iteration}, {dtype}) * {step}"
         touched = self._barriers.accesses(op.regions[0].walk())
-        # Loads that are issued turns ahead would overtake the stores.
+        # Loads that are issued iterations ahead would overtake the stores.
         is_serial = self._is_ordered or any((array, not writes) in touched for array, writes in touched)
-        with code.block(f"for {turn} in tl.range({bounds}{', num_stages=1' * is_serial}):"):
-            self._turn(op, names, [code.define(index, start.dtype), *tiles])
+        with code.block(f"for {iteration} in tl.range({bounds}{', num_stages=1' * is_serial}):"):
+            self._iteration(op, names, [code.define(index, start.dtype), *tiles])
         return tiles
 
     def _while(self, op: Op, *initial: Tile) -> list[Tile]:
         names, tiles = self._enter_loop(op, op.operands, initial)
         self._faults.is_possible |= any(inner.kind == "check" for inner in op.regions[0].walk())
         with self.code.block(f"while {' & '.join(map(str, [tiles[0], *self._faults.conditions]))}:"):
-            self._turn(op, names, tiles[1:])
+            self._iteration(op, names, tiles[1:])
         return tiles[1:]

@@ -23,7 +23,7 @@ from tegula.compiler.ir import Op, Shape, Value
 class Barriers:
     """A block's threads run apart, so two accesses to one array need a barrier unless both only read."""
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.KernelIR) -> None:
         self._kernel = kernel
         self.pending: frozenset[tuple[Value | None, bool]] = frozenset()
         """Each array that was touched since the last barrier, and whether it was written."""
@@ -74,13 +74,13 @@ def window(
 ) -> tuple[Tile, list[Tile]]:
     """The addresses, and the conditions on which they exist."""
     steps, flags = [], unpadded(code, shape)
-    for axis, (size, stride, room) in enumerate(zip(shape, geometry, geometry[len(shape) :], strict=False)):
+    for axis, (size, stride, extent) in enumerate(zip(shape, geometry, geometry[len(shape) :], strict=False)):
         places = positions(shape, axis)
         if size > 1:
             wide = Tile(f"{places}.to(tl.int64)", dtypes.int64, shape, places.actual)
             steps.append(places if stride.number == 1 else apply(code, "mul", wide, stride))
-        if room.number is None or room.number < size:
-            flags.append(combine(code, f"{places} < {room}", dtypes.bool_, places))
+        if extent.number is None or extent.number < size:
+            flags.append(combine(code, f"{places} < {extent}", dtypes.bool_, places))
     address = moved(code, memory, offset)
     if steps:
         address = moved(code, address, functools.reduce(lambda a, b: apply(code, "add", a, b), steps))

@@ -61,7 +61,9 @@ def reshape(code: TritonWriter, x: Tile, shape: Shape) -> Tile:
     number = code.let(" + ".join(terms))
     runs = _runs(x.shape)
     steps = [(math.prod(runs[at + 1 :]), math.prod(map(padded, runs[at + 1 :]))) for at in range(len(runs))]
-    terms = (f"{number} // {step} % {size} * {room}" for size, (step, room) in zip(runs, steps, strict=True))
+    terms = (
+        f"{number} // {step} % {size} * {extent}" for size, (step, extent) in zip(runs, steps, strict=True)
+    )
     return pick(code, x, code.define(" + ".join(terms), dtypes.int32, shape))
 
 

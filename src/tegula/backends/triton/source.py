@@ -63,7 +63,7 @@ class Source:
         return scope[self.name]
 
 
-def generate(kernel: ir.Kernel, vendor: str) -> Source:
+def generate(kernel: ir.KernelIR, vendor: str) -> Source:
     """`vendor` is `nvidia`, `amd` or `any`."""
     code, kernel = TritonWriter(vendor), transposed.for_tensor_cores(kernel)
     reporting = set(kernel.sites()).difference(host.block_checks(kernel))
@@ -99,7 +99,7 @@ def generate(kernel: ir.Kernel, vendor: str) -> Source:
     )
 
 
-def _number_blocks(code: TritonWriter, kernel: ir.Kernel, *, in_bands: bool) -> None:
+def _number_blocks(code: TritonWriter, kernel: ir.KernelIR, *, in_bands: bool) -> None:
     """The grid is launched flat, since Triton's has three axes and two of them end at 65,535."""
     axes = sorted({op.attrs["axis"] for op in kernel.body.walk() if op.kind == "bid"})
     block = "tl.program_id(0)"
@@ -140,7 +140,7 @@ def _elements(value: ir.Value) -> int:
     return math.prod(held_shape(value.shape))
 
 
-def _warps(kernel: ir.Kernel, dots: list[ir.Op]) -> int:
+def _warps(kernel: ir.KernelIR, dots: list[ir.Op]) -> int:
     """Enough threads to keep the tiles in registers, and no more than have an element to work on."""
     largest = max((_elements(x) for op in kernel.body.walk() for x in op.results), default=1)
     if dots:

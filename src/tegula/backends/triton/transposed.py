@@ -10,7 +10,7 @@ from tegula.compiler import ir
 from tegula.compiler.ir import Block, Op, Value
 
 
-def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
+def for_tensor_cores(kernel: ir.KernelIR) -> ir.KernelIR:
     """The same kernel, or a copy in which every tile has its axes reversed."""
     ops = list(kernel.body.walk())
     fed: set[Value] = set()
@@ -21,7 +21,7 @@ def for_tensor_cores(kernel: ir.Kernel) -> ir.Kernel:
     if gain <= 0 or not all(map(_can_reverse, ops)):
         return kernel
     body = _reversed_block(kernel.body, kernel.entry, {})
-    return ir.Kernel(kernel.name, kernel.entry, kernel.guard, body, kernel.overlapping)
+    return ir.KernelIR(kernel.name, kernel.entry, kernel.guard, body, kernel.overlapping)
 
 
 def _can_reverse(op: Op) -> bool:
@@ -56,7 +56,7 @@ def _reversed_operands(op: Op) -> tuple[Value, ...]:
         case "insert":
             return op.source, op.part, *op.indices[::-1]
         case "load" | "store":
-            window = op.memory, op.offset, *op.strides[::-1], *op.rooms[::-1]
+            window = op.memory, op.offset, *op.strides[::-1], *op.extents[::-1]
             return (*window, op.tile) if op.kind == "store" else window
     return op.operands
 

@@ -34,12 +34,12 @@ _VENDORS = {
     0x8086: "intel",
 }
 _LARGEST_BUFFER = (1 << 32) - ALIGNMENT
-_PROBE_TURNS = 70_000
+_PROBE_ITERATIONS = 70_000
 
 _LONG_LOOP = f"""
 @group(0) @binding(0) var<storage, read_write> found: array<u32>;
 @compute @workgroup_size(1) fn main() {{
-    for (var turn = found[0]; turn < {_PROBE_TURNS}u; turn++) {{ found[turn & 1u] += 1u; }}
+    for (var i = found[0]; i < {_PROBE_ITERATIONS}u; i++) {{ found[i & 1u] += 1u; }}
 }}"""
 
 
@@ -109,7 +109,7 @@ def _open(candidate: Any, wanted: Collection[str]) -> WgpuDevice:
 
 
 def _finishes_long_loops(device: WgpuDevice) -> bool:
-    """Older versions of lavapipe leave a loop after 65,535 turns, and say nothing."""
+    """Older versions of lavapipe leave a loop after 65,535 iterations, and say nothing."""
     found, native = device.allocate(8), device.native
     pipeline, layout = device.pipeline("a probe", _LONG_LOOP, {0: "storage"})
     encoder = native.create_command_encoder()
@@ -119,4 +119,4 @@ def _finishes_long_loops(device: WgpuDevice) -> bool:
     commands.dispatch_workgroups(1)
     commands.end()
     native.queue.submit([encoder.finish()])
-    return bool(device.read(found, 0, 8).view(np.uint32).sum() == _PROBE_TURNS)
+    return bool(device.read(found, 0, 8).view(np.uint32).sum() == _PROBE_ITERATIONS)

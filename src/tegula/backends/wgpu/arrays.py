@@ -47,7 +47,7 @@ class _Cell(NamedTuple):
 
 class Arrays:
     def __init__(
-        self, code: ShaderWriter, barriers: Barriers, kernel: ir.Kernel, arrangements: Sequence[Arrangement]
+        self, code: ShaderWriter, barriers: Barriers, kernel: ir.KernelIR, arrangements: Sequence[Arrangement]
     ) -> None:
         self._code, self._barriers, self._kernel = code, barriers, kernel
         params = [param for param in kernel.entry.params if param.type.is_memory]
@@ -196,8 +196,8 @@ class Arrays:
         return self._element(memory, place, [code.snapshot(seen)])
 
     def _locked(self, place: str, cells: list[_Cell], kind: str, values: list[Term]) -> Term:
-        """WGSL has no atomics of two words. The lock is freed in the turn that took it, since the threads
-        of a subgroup leave a loop together. Bindings start at multiples of 256 bytes, so views agree on it.
+        """WGSL has no atomics of two words. The lock is freed in the iteration that took it, since a
+        subgroup's threads leave a loop together. Bindings start at multiples of 256 bytes, so views share it.
         """
         code, old = self._code, Variable(values[0])
         lock, is_done = f"&report.locks[{place} % 32u]", code.var("false")

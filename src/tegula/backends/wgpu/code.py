@@ -90,12 +90,12 @@ class ShaderWriter:
         return self.block(f"if {tests}" if tests else "")
 
     @contextlib.contextmanager
-    def count(self, turns: int | str, *, uniform: bool = False) -> Iterator[str]:
-        if turns == 1:
+    def count(self, iterations: int | str, *, uniform: bool = False) -> Iterator[str]:
+        if iterations == 1:
             with self.block("", uniform=uniform):
                 yield "0u"
             return
-        counter, stop = self.fresh("n"), f"{turns}u" if isinstance(turns, int) else turns
+        counter, stop = self.fresh("n"), f"{iterations}u" if isinstance(iterations, int) else iterations
         start = "0u" if self.target.unrolls else "hidden_zero"
         with self.block(f"for (var {counter} = {start}; {counter} < {stop}; {counter}++)", uniform=uniform):
             yield self.snapshot(counter)

@@ -62,10 +62,10 @@ class WgpuDevice:
             raise DeviceError(
                 f"{nbytes} bytes are more than the {most} that one buffer of {self.adapter.model} holds"
             )
-        self._make_room(nbytes)
+        self._reserve(nbytes)
         return Storage(self._buffer(nbytes), nbytes)
 
-    def _make_room(self, nbytes: int) -> None:
+    def _reserve(self, nbytes: int) -> None:
         with self._trying("wait for memory"), self._lock:
             if self._unsettled + nbytes > _UNSETTLED_BYTES:
                 self.synchronize()
@@ -84,7 +84,7 @@ class WgpuDevice:
             if before.size or after.size:
                 data, start = np.concatenate([before, data, after]), start - before.size
             for at in range(0, data.size, _TRANSFER_BYTES):
-                self._make_room((part := data[at : at + _TRANSFER_BYTES]).size)
+                self._reserve((part := data[at : at + _TRANSFER_BYTES]).size)
                 self.native.queue.write_buffer(storage.buffer, start + at, part)
 
     def read(self, storage: Storage, start: int, stop: int) -> Array:
@@ -104,7 +104,7 @@ class WgpuDevice:
             self._unsettled = 0
         return words
 
-    def compile(self, kernel: ir.Kernel) -> WgpuProgram:
+    def compile(self, kernel: ir.KernelIR) -> WgpuProgram:
         return WgpuProgram(self, kernel)
 
     def run(self, launches: Sequence[Launch]) -> None:

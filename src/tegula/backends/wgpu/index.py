@@ -19,15 +19,15 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class Coordinate:
     parts: tuple[_Part, ...] = ()
 
     @classmethod
-    def below(cls, count: int, name: str) -> Place:
+    def below(cls, count: int, name: str) -> Coordinate:
         return cls((_Part(name, count, 1),) if count > 1 and name != "0u" else ())
 
     @classmethod
-    def at(cls, number: int) -> Place:
+    def at(cls, number: int) -> Coordinate:
         return cls((_Part("1u", 2, number),) if number else ())
 
     @property
@@ -39,15 +39,15 @@ class Place:
         text = " + ".join(texts) or "0u"
         return text if text.isalnum() else f"({text})"
 
-    def __add__(self, other: Place) -> Place:
-        return Place(self.parts + other.parts)
+    def __add__(self, other: Coordinate) -> Coordinate:
+        return Coordinate(self.parts + other.parts)
 
-    def __mul__(self, factor: int) -> Place:
-        return Place(tuple(part._replace(factor=part.factor * factor) for part in self.parts))
+    def __mul__(self, factor: int) -> Coordinate:
+        return Coordinate(tuple(part._replace(factor=part.factor * factor) for part in self.parts))
 
-    def within(self, code: ShaderWriter, count: int) -> Place:
+    def within(self, code: ShaderWriter, count: int) -> Coordinate:
         """The same place, where a test has shown it to be below `count`."""
-        return self if self.most < count else Place.below(count, code.let(str(self)))
+        return self if self.most < count else Coordinate.below(count, code.let(str(self)))
 
     def test(self, limit: int | str) -> str:
         """The condition that it is below `limit`, or nothing if it always is."""
@@ -55,25 +55,25 @@ class Place:
             return f"{self} < {limit}"
         return f"{self} < {limit}u" if self.most >= limit else ""
 
-    def divided(self, code: ShaderWriter, divisor: int) -> tuple[Place, Place]:
-        whole = Place(
+    def divided(self, code: ShaderWriter, divisor: int) -> tuple[Coordinate, Coordinate]:
+        whole = Coordinate(
             tuple(p._replace(factor=p.factor // divisor) for p in self.parts if not p.factor % divisor)
         )
-        rest = Place(tuple(part for part in self.parts if part.factor % divisor))
+        rest = Coordinate(tuple(part for part in self.parts if part.factor % divisor))
         if rest.most < divisor:
             return whole, rest
-        quotient = Place.below(rest.most // divisor + 1, code.let(f"{rest} / {divisor}u"))
-        return whole + quotient, Place.below(divisor, code.let(f"{rest} % {divisor}u"))
+        quotient = Coordinate.below(rest.most // divisor + 1, code.let(f"{rest} / {divisor}u"))
+        return whole + quotient, Coordinate.below(divisor, code.let(f"{rest} % {divisor}u"))
 
 
-Index = tuple[Place, ...]
+Index = tuple[Coordinate, ...]
 
 
-def flattened(index: Sequence[Place], shape: Shape) -> Place:
-    return sum((place * math.prod(shape[axis + 1 :]) for axis, place in enumerate(index)), Place())
+def flattened(index: Sequence[Coordinate], shape: Shape) -> Coordinate:
+    return sum((place * math.prod(shape[axis + 1 :]) for axis, place in enumerate(index)), Coordinate())
 
 
-def unflattened(code: ShaderWriter, flat: Place, shape: Shape) -> Index:
+def unflattened(code: ShaderWriter, flat: Coordinate, shape: Shape) -> Index:
     places = []
     for size in reversed(shape):
         flat, place = flat.divided(code, size)

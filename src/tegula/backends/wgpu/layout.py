@@ -58,7 +58,7 @@ def layout_of(shape: Shape, threads: int) -> Layout:
     return min(choices, key=lambda layout: (math.prod(layout.slots), sum(layout.slots)))
 
 
-def thread_count(kernel: ir.Kernel, most: int) -> int:
+def thread_count(kernel: ir.KernelIR, most: int) -> int:
     def useful(op: Op) -> int:
         if op.kind in PRODUCTS:
             return max(op.result.size // 4, op.result.size * op.x.shape[-1] // _WORK_A_THREAD)
@@ -116,8 +116,8 @@ def lanes_of(op: Op, threads: int) -> int:
         return min(_round_down(threads // op.result.size), _round_down(op.x.shape[-1] // 4)) if is_dot else 1
     source = op.tiles[0]
     length = source.shape[op.attrs["axis"]]
-    room = STAGE_WORDS // (threads * sum(word_count(result.dtype) for result in op.results))
-    lanes = min(_round_down(threads // (source.size // length)), _round_down(length // 2)) if room else 1
+    capacity = STAGE_WORDS // (threads * sum(word_count(result.dtype) for result in op.results))
+    lanes = min(_round_down(threads // (source.size // length)), _round_down(length // 2)) if capacity else 1
     return min(lanes, _round_down(math.isqrt(length))) if op.kind == "scan" else lanes
 
 

@@ -15,12 +15,12 @@ from tegula.backends.wgpu import products, reductions, reports, terms
 from tegula.backends.wgpu.arrays import Arrangement, Arrays
 from tegula.backends.wgpu.barriers import Barriers
 from tegula.backends.wgpu.code import ShaderTarget, ShaderWriter, linked
-from tegula.backends.wgpu.index import Place, flattened
+from tegula.backends.wgpu.index import Coordinate, flattened
 from tegula.backends.wgpu.plan import FUSABLE, ShaderPlan
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.backends.wgpu.tiles import Tiles
 from tegula.compiler import dtypes, ir
-from tegula.compiler.demand import Demand, Rooms
+from tegula.compiler.demand import Demand, Extents
 from tegula.compiler.ir import Block, Op, Value
 from tegula.compiler.semantics import Array
 
@@ -53,12 +53,14 @@ def _needed_values(block: Block, needed: dict[Value, None]) -> dict[Value, None]
     return needed
 
 
-def lower(kernel: ir.Kernel, target: ShaderTarget, arrangements: Sequence[Arrangement]) -> Shader:
+def lower(kernel: ir.KernelIR, target: ShaderTarget, arrangements: Sequence[Arrangement]) -> Shader:
     return _Lowering(kernel, target, arrangements).shader()
 
 
 class _Lowering:
-    def __init__(self, kernel: ir.Kernel, target: ShaderTarget, arrangements: Sequence[Arrangement]) -> None:
+    def __init__(
+        self, kernel: ir.KernelIR, target: ShaderTarget, arrangements: Sequence[Arrangement]
+    ) -> None:
         self.kernel, self.code, self.plan = kernel, ShaderWriter(target), ShaderPlan(kernel, target)
         self.barriers = Barriers(self.code)
         self.arrays = Arrays(self.code, self.barriers, kernel, arrangements)
@@ -144,16 +146,16 @@ class _Lowering:
             for result in kept:
                 if result.size == 1:
                     with self.barriers.phase():
-                        tiles.scalars[result] = tiles.fetch(result, (Place(),) * len(result.shape))
+                        tiles.scalars[result] = tiles.fetch(result, (Coordinate(),) * len(result.shape))
 
     def _fusable(self, value: Value) -> None:
         tiles = self.tiles
         if value in self.plan.homes:
-            with self.barriers.phase(), tiles.each(value.shape, tiles.demand.rooms(value)) as index:
+            with self.barriers.phase(), tiles.each(value.shape, tiles.demand.extents(value)) as index:
                 tiles.put(value, index, tiles.compute(value, index))
         elif value.size == 1:
             with self.barriers.phase():
-                tiles.scalars[value] = tiles.compute(value, (Place(),) * len(value.shape))
+                tiles.scalars[value] = tiles.compute(value, (Coordinate(),) * len(value.shape))
 
     def _bid(self, op: Op) -> None:
         axis = f"launch.axes[{op.attrs['axis']}]"
@@ -177,7 +179,7 @@ class _Lowering:
 
     def _store(self, op: Op) -> None:
         tiles, window, tile = self.tiles, ir.Window.of(op), op.tile
-        with self.barriers.phase(), tiles.each(tile.shape, [(room,) for room in window.rooms]) as index:
+        with self.barriers.phase(), tiles.each(tile.shape, [(extent,) for extent in window.extents]) as index:
             offset, conditions = tiles.address(window, tile.shape, index)
             with self.code.when(*conditions):
                 self.arrays.write(
@@ -252,9 +254,9 @@ class _Lowering:
             elif homes.get(source) is not homes[target]:
                 by_shape[target.shape].append((target, source))
         for shape, pairs in by_shape.items():
-            demands = zip(*(tiles.demand.rooms(target) for target, _ in pairs), strict=True)
-            rooms: list[Rooms] = [axis[0] if len(set(axis)) == 1 else None for axis in demands]
-            with self.barriers.phase(), tiles.each(shape, rooms) as index:
+            demands = zip(*(tiles.demand.extents(target) for target, _ in pairs), strict=True)
+            extents: list[Extents] = [axis[0] if len(set(axis)) == 1 else None for axis in demands]
+            with self.barriers.phase(), tiles.each(shape, extents) as index:
                 elements = [tiles.element(source, index) for _, source in pairs]
                 for (target, _), element in zip(pairs, elements, strict=True):
                     tiles.put(target, index, element)

@@ -48,7 +48,7 @@ class Home:
 class ShaderPlan(FusionPlan):
     fusable, thresholds, reload_cost = FUSABLE, Thresholds(shared=14, repeated=14, depth=48, copies=8), 0
 
-    def __init__(self, kernel: ir.Kernel, target: ShaderTarget) -> None:
+    def __init__(self, kernel: ir.KernelIR, target: ShaderTarget) -> None:
         self.threads = layout.thread_count(kernel, target.threads)
         self._written = effects.written_memory(kernel)
         super().__init__(kernel, kernel.body)
@@ -157,7 +157,7 @@ class ShaderPlan(FusionPlan):
             row.param is acc and row.following is product.result for row in ir.carried(self.owners[body])
         )
 
-    def _place_homes(self, room: int) -> tuple[int, int]:
+    def _place_homes(self, capacity: int) -> tuple[int, int]:
         """Small tiles get the workgroup memory that the stage leaves. Gives the words used of each space."""
         placed: dict[str, list[Home]] = {"workgroup": [], "scratch": []}
 
@@ -172,7 +172,7 @@ class ShaderPlan(FusionPlan):
         shared = (home for home in dict.fromkeys(self.homes.values()) if home.space != "registers")
         for home in sorted(shared, key=lambda home: home.words):
             home.start = lowest_gap(home, self.stage_words)
-            if home.start + home.words > room:
+            if home.start + home.words > capacity:
                 home.space = "scratch"
                 home.start = lowest_gap(home, 0)
             placed[home.space].append(home)

@@ -11,10 +11,10 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from tegula.backends.wgpu import layout, terms
-from tegula.backends.wgpu.index import Index, Place, flattened
+from tegula.backends.wgpu.index import Coordinate, Index, flattened
 from tegula.backends.wgpu.reductions import Fold
 from tegula.backends.wgpu.terms import Term, Variable
-from tegula.backends.wgpu.tiles import Limit, Tiles, turns
+from tegula.backends.wgpu.tiles import Limit, Tiles, iterations
 from tegula.compiler import dtypes
 from tegula.compiler.ir import Op, Value
 from tegula.compiler.ranges import value_range
@@ -29,12 +29,12 @@ def multiply(tiles: Tiles, op: Op) -> None:
 
 def _depth(tiles: Tiles, op: Op) -> Limit:
     """How much of K matters: beyond their arrays, both operands may be known to be zero."""
-    x, y, rooms = op.x, op.y, []
+    x, y, extents = op.x, op.y, []
     for found in (layout.underlying_load(x, len(x.shape) - 1), layout.underlying_load(y, len(y.shape) - 2)):
         if found is None or found[0].attrs["padding"] != 0 or op.kind == "mma_scaled":
             return x.shape[-1]
-        rooms.append(found[0].rooms[found[1]])
-    return tiles.limit(tuple(rooms), x.shape[-1])
+        extents.append(found[0].extents[found[1]])
+    return tiles.limit(tuple(extents), x.shape[-1])
 
 
 def _multiply_add(total: Term, x: Term, y: Term) -> Term:
@@ -53,10 +53,10 @@ def _thin(tiles: Tiles, op: Op) -> None:
         tiles, result.shape, lanes, [terms.constant(code, 0, result.dtype)], lambda a, b: [a[0] + b[0]]
     )
 
-    def factors(left: Value, right: Value, index: Index, k: Place) -> tuple[Term, Term]:
+    def factors(left: Value, right: Value, index: Index, k: Coordinate) -> tuple[Term, Term]:
         return tiles.element(left, (*index[:-1], k)), tiles.element(right, (*index[:-2], k, index[-1]))
 
-    def accumulate(total: Variable, index: Index, lane: Place) -> None:
+    def accumulate(total: Variable, index: Index, lane: Coordinate) -> None:
         if not scales:
             with fold.own_places(lane, depth, in_order=False, limit=_depth(tiles, op)) as k:
                 total.set(_multiply_add(total.get(), *factors(x, y, index, k)))
@@ -66,14 +66,16 @@ def _thin(tiles: Tiles, op: Op) -> None:
             dot = Variable(terms.constant(code, 0, dtypes.int32))
             with code.count(size) as step:
                 dot.set(
-                    _multiply_add(dot.get(), *factors(x, y, index, group * size + Place.below(size, step)))
+                    _multiply_add(
+                        dot.get(), *factors(x, y, index, group * size + Coordinate.below(size, step))
+                    )
                 )
             across, down = factors(scales[0], scales[1], index, group)
             total.set(_multiply_add(total.get(), dot.get().to(result.dtype), across * down))
 
     if lanes == 1:
-        with tiles.barriers.phase(), tiles.each(result.shape, tiles.demand.rooms(result)) as index:
-            accumulate(total := Variable(tiles.element(acc, index)), index, Place())
+        with tiles.barriers.phase(), tiles.each(result.shape, tiles.demand.extents(result)) as index:
+            accumulate(total := Variable(tiles.element(acc, index)), index, Coordinate())
             tiles.put(result, index, total.get())
         return
     totals = fold.start()
@@ -104,7 +106,7 @@ class _Blocked:
         self.steps, self.counts = (spread.down, spread.across), spread.register_block
         self.spans = [step * count for step, count in zip(self.steps, self.counts, strict=True)]
         self.own = tiles.thread.divided(self.code, spread.across)
-        self.limits = [*map(tiles.limit, tiles.demand.rooms(op.result)[-2:], self.sizes)]
+        self.limits = [*map(tiles.limit, tiles.demand.extents(op.result)[-2:], self.sizes)]
         self.groups = self.scales[0].shape[-1] if self.scales else 1
         self.group = op.x.shape[-1] // self.groups
         self.dot = _packed_dot(tiles, op, self.group)
@@ -114,40 +116,40 @@ class _Blocked:
         # Lines of odd length keep the threads that fill a column in different banks.
         self.pitches = [span | 1 for span in self.spans]
         line = sum(self.pitches) * terms.word_count(self.staged_dtype)
-        room = layout.STAGE_WORDS // line - bool(self.scales)
-        self.slice = min(1 << room.bit_length() - 1, self.group // self.packing)
+        capacity = layout.STAGE_WORDS // line - bool(self.scales)
+        self.slice = min(1 << capacity.bit_length() - 1, self.group // self.packing)
         self.starts = [0, self.slice * self.pitches[0] * terms.word_count(self.staged_dtype)]
         self.scale_starts = [self.slice * line, self.slice * line + self.pitches[0]]
         self.batch: Index = ()
-        self.blocks = [Place(), Place()]
+        self.blocks = [Coordinate(), Coordinate()]
 
     @contextlib.contextmanager
-    def _together(self, needed: Limit, most: int) -> Iterator[Place]:
+    def _together(self, needed: Limit, most: int) -> Iterator[Coordinate]:
         """A loop that holds barriers."""
         if most == 1:
-            yield Place()
+            yield Coordinate()
             return
         with self.code.count(needed, uniform=True) as counter, self.tiles.barriers.loop():
-            yield Place.below(most, counter)
+            yield Coordinate.below(most, counter)
 
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
             for size in self.op.result.shape[:-2]:
                 self.batch = (stack.enter_context(self._together(size, size)),)
             for side, (span, size) in enumerate(zip(self.spans, self.sizes, strict=True)):
-                loop = self._together(turns(self.limits[side], span), -(-size // span))
+                loop = self._together(iterations(self.limits[side], span), -(-size // span))
                 self.blocks[side] = stack.enter_context(loop)
             self._one_block()
 
     @contextlib.contextmanager
-    def _own_outputs(self) -> Iterator[tuple[Index, Place]]:
+    def _own_outputs(self) -> Iterator[tuple[Index, Coordinate]]:
         code, count = self.code, self.counts[0] * self.counts[1]
         with self.tiles.barriers.phase(), code.count(count) as counter:
-            number = Place.below(count, counter)
+            number = Coordinate.below(count, counter)
             inner = number.divided(code, self.counts[1])
             slots = [self.blocks[side] * self.counts[side] + inner[side] for side in (0, 1)]
             places = [slots[side] * self.steps[side] + self.own[side] for side in (0, 1)]
-            with code.when(*map(Place.test, places, self.limits)):
+            with code.when(*map(Coordinate.test, places, self.limits)):
                 index = tuple(places[side].within(code, self.sizes[side]) for side in (0, 1))
                 with self.tiles.owning(self.sizes, index, flattened(slots, self.layout.slots)):
                     yield (*self.batch, *index), number
@@ -169,10 +171,12 @@ class _Blocked:
         with self._own_outputs() as (index, number):
             tiles.put(result, index, Term(code, f"{block}[{number}]", result.dtype))
 
-    def _element(self, operand: Value, side: int, place: Place, k: Place) -> Term:
+    def _element(self, operand: Value, side: int, place: Coordinate, k: Coordinate) -> Term:
         return self.tiles.element(operand, (*self.batch, *((k, place) if side else (place, k))))
 
-    def _stage(self, side: int, start: int, lines: int, make: Callable[[Place, Place], Term]) -> None:
+    def _stage(
+        self, side: int, start: int, lines: int, make: Callable[[Coordinate, Coordinate], Term]
+    ) -> None:
         """`make` takes a row or a column, and a line of the slice."""
         code, tiles, span, threads = self.code, self.tiles, self.spans[side], self.tiles.plan.threads
         operand, rank = self.factors[side], len(self.op.result.shape)
@@ -181,7 +185,7 @@ class _Blocked:
         )
         rounds = -(-span * lines // threads)
         with tiles.barriers.phase(), code.count(rounds) as counter:
-            flat = Place.below(rounds, counter) * threads + tiles.thread
+            flat = Coordinate.below(rounds, counter) * threads + tiles.thread
             with code.when(flat.test(span * lines)):
                 flat = flat.within(code, span * lines)
                 inner, line = flat.divided(code, lines) if is_along_k else flat.divided(code, span)[::-1]
@@ -191,52 +195,52 @@ class _Blocked:
                     tiles.write_shared("workgroup", start, lines * pitch, line * pitch + inner, element)
 
     def _pairs(
-        self, starts: list[int], lines: int, line: Place, dtype: dtypes.DType
+        self, starts: list[int], lines: int, line: Coordinate, dtype: dtypes.DType
     ) -> Iterator[tuple[Term, ...]]:
         """The staged factors of each of the thread's outputs."""
 
         def read(side: int, number: int) -> Term:
-            place = line * self.pitches[side] + self.own[side] + Place.at(number * self.steps[side])
+            place = line * self.pitches[side] + self.own[side] + Coordinate.at(number * self.steps[side])
             return self.tiles.read_shared("workgroup", starts[side], lines * self.pitches[side], place, dtype)
 
         return itertools.product(*([read(side, n) for n in range(self.counts[side])] for side in (0, 1)))
 
-    def _add_scaled(self, totals: list[Variable], group: Place) -> None:
+    def _add_scaled(self, totals: list[Variable], group: Coordinate) -> None:
         for side, scale in enumerate(self.scales):
 
-            def factor(place: Place, line: Place, side: int = side, scale: Value = scale) -> Term:
+            def factor(place: Coordinate, line: Coordinate, side: int = side, scale: Value = scale) -> Term:
                 return self._element(scale, side, place, group)
 
             self._stage(side, self.scale_starts[side], 1, factor)
         dots = [Variable(terms.constant(self.code, 0, dtypes.int32)) for _ in totals]
         self._add_group(dots, group)
         with self.tiles.barriers.phase():
-            pairs = self._pairs(self.scale_starts, 1, Place(), dtypes.float32)
+            pairs = self._pairs(self.scale_starts, 1, Coordinate(), dtypes.float32)
             for total, dot, (across, down) in zip(totals, dots, pairs, strict=True):
                 total.set(_multiply_add(total.get(), dot.get().to(dtypes.float32), across * down))
 
-    def _staged(self, side: int, place: Place, group: Place, line: Place) -> Term:
+    def _staged(self, side: int, place: Coordinate, group: Coordinate, line: Coordinate) -> Term:
         """A line past the end repeats the last, and is never read."""
         code, operand, lines = self.code, self.factors[side], self.group // self.packing
         if line.most >= lines:
-            line = Place.below(lines, code.let(f"min({line}, {lines - 1}u)"))
+            line = Coordinate.below(lines, code.let(f"min({line}, {lines - 1}u)"))
         k = group * self.group + line * self.packing
         if not self.dot:
             return self._element(operand, side, place, k).to(self.staged_dtype)
         word = Variable(terms.constant(code, 0, dtypes.uint32))
         with code.count(4) as byte:
-            element = self._element(operand, side, place, k + Place.below(4, byte)).to(dtypes.uint8)
+            element = self._element(operand, side, place, k + Coordinate.below(4, byte)).to(dtypes.uint8)
             code.line(f"{word.name} |= {element} << ({byte} * 8u);")
         return word.get()
 
-    def _add_group(self, sums: list[Variable], group: Place) -> None:
+    def _add_group(self, sums: list[Variable], group: Coordinate) -> None:
         code, lines = self.code, self.group // self.packing
-        needed = lines if self.scales else turns(_depth(self.tiles, self.op), self.packing)
-        with self._together(turns(needed, self.slice), -(-lines // self.slice)) as turn:
-            first = turn * self.slice
+        needed = lines if self.scales else iterations(_depth(self.tiles, self.op), self.packing)
+        with self._together(iterations(needed, self.slice), -(-lines // self.slice)) as iteration:
+            first = iteration * self.slice
             for side in (0, 1):
 
-                def staged(place: Place, line: Place, side: int = side) -> Term:
+                def staged(place: Coordinate, line: Coordinate, side: int = side) -> Term:
                     return self._staged(side, place, group, first + line)
 
                 self._stage(side, self.starts[side], self.slice, staged)
@@ -245,7 +249,7 @@ class _Blocked:
                 count = code.let(f"min({self.slice}u, {needed}{'u' * isinstance(needed, int)} - {first})")
             with self.tiles.barriers.phase(), code.count(count) as counter:
                 pairs = self._pairs(
-                    self.starts, self.slice, Place.below(self.slice, counter), self.staged_dtype
+                    self.starts, self.slice, Coordinate.below(self.slice, counter), self.staged_dtype
                 )
                 for total, (x, y) in zip(sums, pairs, strict=True):
                     if self.dot:

@@ -48,7 +48,7 @@ class _Variant(NamedTuple):
 class WgpuProgram:
     """Lists, very large arrays and shared storages change the bindings, so each way has its own shader."""
 
-    def __init__(self, device: WgpuDevice, kernel: ir.Kernel) -> None:
+    def __init__(self, device: WgpuDevice, kernel: ir.KernelIR) -> None:
         self._device, self.kernel = device, kernel
         self.slot_words = reports.slot_words(kernel)
         self.prints = any(op.kind == "print" for op in kernel.body.walk())
@@ -74,11 +74,11 @@ class WgpuProgram:
         modes = [
             "storage" if x.writable else "read-only-storage" for x in arrangements for _ in range(x.bindings)
         ]
-        room = device.adapter.limits["storage_buffers"] - (len(kinds) - 1)
-        if len(modes) > room:
+        capacity = device.adapter.limits["storage_buffers"] - (len(kinds) - 1)
+        if len(modes) > capacity:
             raise DeviceError(
                 f"the arrays of {self.kernel.name} need {len(modes)} bindings of at most "
-                f"{device.target.binding_bytes} bytes, and the adapter has {room} for them"
+                f"{device.target.binding_bytes} bytes, and the adapter has {capacity} for them"
             )
         kinds |= dict(enumerate(modes, FIRST_BINDING))
         self._variants[arrangements] = _Variant(
@@ -142,7 +142,7 @@ class WgpuProgram:
 class _InputWords(HostScalars[Array]):
     """The scalars that a shader reads, two words each."""
 
-    def __init__(self, kernel: ir.Kernel, inputs: list[Value]) -> None:
+    def __init__(self, kernel: ir.KernelIR, inputs: list[Value]) -> None:
         super().__init__(kernel, inputs)
         self._inputs = inputs
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tegula.backends.wgpu import layout, terms
-from tegula.backends.wgpu.index import Index, Place, unflattened
+from tegula.backends.wgpu.index import Coordinate, Index, unflattened
 from tegula.backends.wgpu.terms import Term, Variable
-from tegula.backends.wgpu.tiles import Limit, Tiles, turns
+from tegula.backends.wgpu.tiles import Limit, Tiles, iterations
 from tegula.compiler.ir import Op, Shape
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
@@ -32,7 +32,7 @@ class Fold:
     combine: Callable[[Row, Row], Row]
 
     @contextlib.contextmanager
-    def own_line(self, *, only_first_lane: bool = False) -> Iterator[tuple[Index, Place]]:
+    def own_line(self, *, only_first_lane: bool = False) -> Iterator[tuple[Index, Coordinate]]:
         code, count = self.tiles.code, math.prod(self.lines)
         line, lane = self.tiles.thread.divided(code, self.lanes)
         with self.tiles.barriers.phase(), code.when(line.test(count), lane.test(1) * only_first_lane):
@@ -40,12 +40,12 @@ class Fold:
 
     @contextlib.contextmanager
     def own_places(
-        self, lane: Place, length: int, *, in_order: bool, limit: Limit | None = None
-    ) -> Iterator[Place]:
+        self, lane: Coordinate, length: int, *, in_order: bool, limit: Limit | None = None
+    ) -> Iterator[Coordinate]:
         """In order, a lane takes one run of the line. Otherwise neighbours read neighbours."""
         code, share, limit = self.tiles.code, -(-length // self.lanes), length if limit is None else limit
-        with code.count(share if in_order else turns(limit, self.lanes)) as counter:
-            step = Place.below(share, counter)
+        with code.count(share if in_order else iterations(limit, self.lanes)) as counter:
+            step = Coordinate.below(share, counter)
             place = lane * share + step if in_order else step * self.lanes + lane
             with code.when(place.test(limit)):
                 yield place.within(code, length)
@@ -72,7 +72,9 @@ class Fold:
     def published(self, thread: str) -> Row:
         threads = self.tiles.plan.threads
         return [
-            self.tiles.read_shared("workgroup", start, threads, Place.below(threads, thread), identity.dtype)
+            self.tiles.read_shared(
+                "workgroup", start, threads, Coordinate.below(threads, thread), identity.dtype
+            )
             for start, identity in zip(self._starts(), self.identities, strict=False)
         ]
 
@@ -121,7 +123,7 @@ def _fold_of(tiles: Tiles, op: Op) -> Fold:
     return Fold(tiles, shape[:axis] + shape[axis + 1 :], lanes, identities, combine)
 
 
-def _row(tiles: Tiles, op: Op, line: Index, place: Place) -> tuple[Index, Row]:
+def _row(tiles: Tiles, op: Op, line: Index, place: Coordinate) -> tuple[Index, Row]:
     index = (*line[: op.attrs["axis"]], place, *line[op.attrs["axis"] :])
     return index, [tiles.element(source, index) for source in op.tiles]
 
@@ -130,7 +132,7 @@ def reduce(tiles: Tiles, op: Op) -> None:
     fold, length, region = _fold_of(tiles, op), op.tiles[0].shape[op.attrs["axis"]], op.regions[0]
     commutes = len(region.ops) == 1 and region.ops[0].kind in _COMMUTATIVE
 
-    def accumulate(totals: list[Variable], line: Index, lane: Place) -> None:
+    def accumulate(totals: list[Variable], line: Index, lane: Coordinate) -> None:
         with fold.own_places(lane, length, in_order=not commutes) as place:
             fold.add(totals, _row(tiles, op, line, place)[1])
 
@@ -140,9 +142,9 @@ def reduce(tiles: Tiles, op: Op) -> None:
 
     is_scalar = op.results[0].size == 1
     if fold.lanes == 1 and not is_scalar:
-        rooms = tiles.demand.rooms(op.result) if len(op.results) == 1 else ()
-        with tiles.barriers.phase(), tiles.each(fold.lines, rooms) as line:
-            accumulate(totals := fold.start(), line, Place())
+        extents = tiles.demand.extents(op.result) if len(op.results) == 1 else ()
+        with tiles.barriers.phase(), tiles.each(fold.lines, extents) as line:
+            accumulate(totals := fold.start(), line, Coordinate())
             finish(totals, line)
         return
     totals = fold.start()
@@ -159,17 +161,17 @@ def reduce(tiles: Tiles, op: Op) -> None:
 def scan(tiles: Tiles, op: Op) -> None:
     code, fold, length = tiles.code, _fold_of(tiles, op), op.tiles[0].shape[op.attrs["axis"]]
 
-    def sweep(totals: list[Variable], line: Index, lane: Place, *, writes: bool) -> None:
+    def sweep(totals: list[Variable], line: Index, lane: Coordinate, *, writes: bool) -> None:
         with fold.own_places(lane, length, in_order=True) as place:
             if op.attrs["reverse"]:
-                place = Place.below(length, code.let(f"{length - 1}u - {place}"))
+                place = Coordinate.below(length, code.let(f"{length - 1}u - {place}"))
             index, row = _row(tiles, op, line, place)
             for result, element in zip(op.results * writes, fold.add(totals, row), strict=False):
                 tiles.put(result, index, element)
 
     if fold.lanes == 1:
         with tiles.barriers.phase(), tiles.each(fold.lines) as line:
-            sweep(fold.start(), line, Place(), writes=True)
+            sweep(fold.start(), line, Coordinate(), writes=True)
         return
     totals = fold.start()
     with fold.own_line() as (line, lane):

@@ -32,7 +32,7 @@ Read = Callable[[int, int], Array]
 """Gives the words from one place up to another."""
 
 
-def slot_words(kernel: ir.Kernel) -> int:
+def slot_words(kernel: ir.KernelIR) -> int:
     """Zero if no block can fail."""
     return max((2 * len(op.details) + 1 for op in kernel.body.walk() if op.kind == "check"), default=0)
 
@@ -44,7 +44,7 @@ def failing(words: Sequence[str], stride: int) -> Iterator[str]:
         yield f"report.slots[group.x * {stride}u + {number}u] = {word};"
 
 
-def failure(kernel: ir.Kernel, groups: int, header: Array, read: Read) -> TileError:
+def failure(kernel: ir.KernelIR, groups: int, header: Array, read: Read) -> TileError:
     stride = slot_words(kernel)
     start = HEADER_WORDS + int(~header[1]) % groups * stride
     words = read(start, start + stride)
@@ -53,7 +53,7 @@ def failure(kernel: ir.Kernel, groups: int, header: Array, read: Read) -> TileEr
     return error
 
 
-def show_prints(kernel: ir.Kernel, read: Read, capacity: int) -> None:
+def show_prints(kernel: ir.KernelIR, read: Read, capacity: int) -> None:
     count, sites = int(read(0, 1)[0]), kernel.sites()
     words = read(1, min(count + 1, capacity))
     while words.size:

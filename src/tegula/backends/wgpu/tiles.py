@@ -10,11 +10,11 @@ from tegula.backends.wgpu import layout, terms
 from tegula.backends.wgpu.arrays import Arrays
 from tegula.backends.wgpu.barriers import Access, Barriers
 from tegula.backends.wgpu.code import ShaderWriter
-from tegula.backends.wgpu.index import Index, Place, flattened, unflattened
+from tegula.backends.wgpu.index import Coordinate, Index, flattened, unflattened
 from tegula.backends.wgpu.plan import REGISTER_WORDS, Home, ShaderPlan
 from tegula.backends.wgpu.terms import Term, Variable
 from tegula.compiler import dtypes, ir, semantics
-from tegula.compiler.demand import Demand, Rooms
+from tegula.compiler.demand import Demand, Extents
 from tegula.compiler.dtypes import DType
 from tegula.compiler.ir import Op, Shape, Value
 from tegula.compiler.ranges import value_range
@@ -23,7 +23,7 @@ Limit = int | str
 """A count, or the name of one that all threads agree on."""
 
 
-def turns(limit: Limit, step: int) -> Limit:
+def iterations(limit: Limit, step: int) -> Limit:
     return -(-limit // step) if isinstance(limit, int) else f"({limit} + {step - 1}u) / {step}u"
 
 
@@ -33,34 +33,34 @@ class Tiles:
     ) -> None:
         self.code, self.barriers, self.arrays, self.plan, self.demand = code, barriers, arrays, plan, demand
         self.scalars: dict[Value, Term] = {}
-        self.thread = Place.below(plan.threads, "thread")
-        self._slot = Place()
-        self._own: tuple[tuple[int, int], Place] | None = None
+        self.thread = Coordinate.below(plan.threads, "thread")
+        self._slot = Coordinate()
+        self._own: tuple[tuple[int, int], Coordinate] | None = None
         self.constants: list[semantics.Array] = []
         self._constant_starts: dict[Op, int] = {}
         self._registers: dict[Home, str] = {}
 
-    def limit(self, rooms: Rooms, size: int) -> Limit:
+    def limit(self, extents: Extents, size: int) -> Limit:
         """How much of an axis matters."""
-        if not rooms:
+        if not extents:
             return size
-        if all(room.constant is not None for room in rooms):
-            return min(size, max(0, *(int(room.constant) for room in rooms)))
-        clamped = [self.code.let(f"long_clamp({self.scalar(room)}, {size}u)") for room in rooms]
+        if all(extent.constant is not None for extent in extents):
+            return min(size, max(0, *(int(extent.constant) for extent in extents)))
+        clamped = [self.code.let(f"long_clamp({self.scalar(extent)}, {size}u)") for extent in extents]
         while len(clamped) > 1:
             clamped.append(self.code.let(f"max({clamped.pop()}, {clamped.pop()})"))
         return clamped[0]
 
     @contextlib.contextmanager
-    def each(self, shape: Shape, rooms: Sequence[Rooms] = ()) -> Iterator[Index]:
-        """Visits the thread's own elements. It may leave out those beyond the rooms."""
+    def each(self, shape: Shape, extents: Sequence[Extents] = ()) -> Iterator[Index]:
+        """Visits the thread's own elements. It may leave out those beyond the extents."""
         code, spread = self.code, layout.layout_of(shape, self.plan.threads)
         axes = [axis for axis, size in enumerate(shape) if size > 1]
         limits: list[Limit] = [spread.rows, spread.columns]
-        if rooms and axes:
-            limits[1] = self.limit(rooms[axes[-1]], spread.columns)
-        if rooms and len(axes) > 1:
-            outer, inner = self.limit(rooms[axes[0]], shape[axes[0]]), spread.rows // shape[axes[0]]
+        if extents and axes:
+            limits[1] = self.limit(extents[axes[-1]], spread.columns)
+        if extents and len(axes) > 1:
+            outer, inner = self.limit(extents[axes[0]], shape[axes[0]]), spread.rows // shape[axes[0]]
             limits[0] = outer * inner if isinstance(outer, int) else code.let(f"{outer} * {inner}u")
         steps, slots = (spread.down, spread.across), spread.slots
         # Registers can only be indexed by constants, so the driver has to be able to unroll these loops.
@@ -68,19 +68,19 @@ class Tiles:
         with contextlib.ExitStack() as stack:
             own, places, counters = self.thread.divided(code, spread.across), [], []
             for start, step, count, limit in zip(own, steps, slots, limits, strict=True):
-                needed = count if is_short or count == 1 else turns(limit, step)
+                needed = count if is_short or count == 1 else iterations(limit, step)
                 counters.append(
-                    Place.below(count, stack.enter_context(code.count(needed)) if count > 1 else "")
+                    Coordinate.below(count, stack.enter_context(code.count(needed)) if count > 1 else "")
                 )
                 places.append(counters[-1] * step + start)
-            stack.enter_context(code.when(*map(Place.test, places, limits)))
+            stack.enter_context(code.when(*map(Coordinate.test, places, limits)))
             row, column = places[0].within(code, spread.rows), places[1].within(code, spread.columns)
             index = unflattened(code, row * spread.columns + column, shape)
             with self.owning(shape, index, flattened(counters, slots)):
                 yield index
 
     @contextlib.contextmanager
-    def owning(self, shape: Shape, index: Index, slot: Place) -> Iterator[None]:
+    def owning(self, shape: Shape, index: Index, slot: Coordinate) -> Iterator[None]:
         """The layout gives this element to the thread."""
         self._slot, self._own = slot, (layout.matrix_shape(shape), flattened(index, shape))
         yield
@@ -94,7 +94,7 @@ class Tiles:
             self.code.line(f"var {self._registers[home]}: array<{terms.type_name(value.dtype)}, {slots}>;")
 
     def _cells(
-        self, space: str, start: int, count: int, place: Place, dtype: DType, writes: bool
+        self, space: str, start: int, count: int, place: Coordinate, dtype: DType, writes: bool
     ) -> list[str]:
         width = terms.word_count(dtype)
         matrix, own = self._own or (None, None)
@@ -105,12 +105,12 @@ class Tiles:
         name = "pool[" if space == "workgroup" else "scratch[own_scratch + "
         return [f"{name}{start + word * count}u + {place}]" for word in range(width)]
 
-    def read_shared(self, space: str, start: int, count: int, place: Place, dtype: DType) -> Term:
+    def read_shared(self, space: str, start: int, count: int, place: Coordinate, dtype: DType) -> Term:
         """One of `count` elements that lie from the word `start` on."""
         cells = self._cells(space, start, count, place, dtype, False)
         return terms.from_words(self.code, [*map(self.code.snapshot, cells)], dtype)
 
-    def write_shared(self, space: str, start: int, count: int, place: Place, element: Term) -> None:
+    def write_shared(self, space: str, start: int, count: int, place: Coordinate, element: Term) -> None:
         cells = self._cells(space, start, count, place, element.dtype, True)
         for cell, word in zip(cells, element.words, strict=True):
             self.code.line(f"{cell} = {word};")
@@ -163,11 +163,11 @@ class Tiles:
     def _lookup(self, op: Op, index: Index) -> Term:
         table, codes = op.operands
         place = self.code.let(f"{self.element(codes, index).words[0]} & 15u")
-        return self.element(table, (Place.below(16, place),))
+        return self.element(table, (Coordinate.below(16, place),))
 
     def _broadcast(self, op: Op, index: Index) -> Term:
         pairs = zip(index, op.source.shape, strict=False)
-        return self.element(op.source, tuple(place if size > 1 else Place() for place, size in pairs))
+        return self.element(op.source, tuple(place if size > 1 else Coordinate() for place, size in pairs))
 
     def _reshape(self, op: Op, index: Index) -> Term:
         source = op.source
@@ -177,25 +177,27 @@ class Tiles:
         axes = op.attrs["axes"]
         return self.element(op.source, tuple(index[axes.index(axis)] for axis in range(len(axes))))
 
-    def _corner(self, whole: Shape, part: Shape, places: Sequence[Value]) -> Iterator[Place]:
+    def _corner(self, whole: Shape, part: Shape, places: Sequence[Value]) -> Iterator[Coordinate]:
         for total, size, place in zip(whole, part, places, strict=True):
             if place.constant is not None:
-                yield Place.at(min(max(place.constant, 0), total // size - 1) * size)
+                yield Coordinate.at(min(max(place.constant, 0), total // size - 1) * size)
             else:
-                yield Place.below(total // size, self.code.let(f"{self.scalar(place)}.x")) * size
+                yield Coordinate.below(total // size, self.code.let(f"{self.scalar(place)}.x")) * size
 
     def _extract(self, op: Op, index: Index) -> Term:
         source, *places = op.operands
         corner = self._corner(source.shape, op.result.shape, places)
-        return self.element(source, tuple(map(Place.__add__, corner, index)))
+        return self.element(source, tuple(map(Coordinate.__add__, corner, index)))
 
-    def _overlay(self, result: Variable, part: Value, corner: Sequence[Place], index: Index) -> None:
+    def _overlay(self, result: Variable, part: Value, corner: Sequence[Coordinate], index: Index) -> None:
         """Takes the element from `part` if that covers the index. Before the corner, places wrap around."""
         inner = [
-            Place.below(1 << 32, self.code.let(f"{place} + hidden_zero - {start}")) if start.parts else place
+            Coordinate.below(1 << 32, self.code.let(f"{place} + hidden_zero - {start}"))
+            if start.parts
+            else place
             for place, start in zip(index, corner, strict=True)
         ]
-        with self.code.when(*map(Place.test, inner, part.shape)):
+        with self.code.when(*map(Coordinate.test, inner, part.shape)):
             places = (place.within(self.code, size) for place, size in zip(inner, part.shape, strict=True))
             result.set(self.element(part, tuple(places)))
 
@@ -208,7 +210,7 @@ class Tiles:
     def _cat(self, op: Op, index: Index) -> Term:
         result, axis, start = Variable(terms.constant(self.code, 0, op.result.dtype)), op.attrs["axis"], 0
         for part in op.operands:
-            corner = [Place.at(start * (other == axis)) for other in range(len(index))]
+            corner = [Coordinate.at(start * (other == axis)) for other in range(len(index))]
             self._overlay(result, part, corner, index)
             start += part.shape[axis]
         return result.get()
@@ -221,7 +223,7 @@ class Tiles:
         narrow, wide = sorted((source.dtype, dtype), key=lambda each: each.itemsize)
         count, bits = wide.itemsize // narrow.itemsize, dtypes.unsigned_like(wide)
 
-        def shift(place: Place) -> Term:
+        def shift(place: Coordinate) -> Term:
             return terms.from_words(self.code, [str(place * (8 * narrow.itemsize)), "0u"], bits)
 
         if dtype is narrow:
@@ -230,7 +232,7 @@ class Tiles:
             return moved.to(dtypes.unsigned_like(dtype)).view(dtype)
         total = Variable(terms.constant(self.code, 0, bits))
         with self.code.count(count) as counter:
-            place = Place.below(count, counter)
+            place = Coordinate.below(count, counter)
             part = self.element(source, (index[0] * count + place,)).view(dtypes.unsigned_like(narrow))
             total.set(total.get() | part.to(bits) << shift(place))
         return total.get().view(dtype)
@@ -238,10 +240,10 @@ class Tiles:
     def address(self, window: ir.Window, shape: Shape, index: Index) -> tuple[str, list[str]]:
         """An element's offset, and the conditions under which it exists."""
         parts, conditions = [f"{self.scalar(window.offset)}.x"], []
-        for place, size, stride, room in zip(index, shape, window.strides, window.rooms, strict=True):
+        for place, size, stride, extent in zip(index, shape, window.strides, window.extents, strict=True):
             if place.parts:
                 parts.append(str(place) if stride.constant == 1 else f"{place} * {self.scalar(stride)}.x")
-            conditions.append(place.test(self.limit((room,), size)))
+            conditions.append(place.test(self.limit((extent,), size)))
         return " + ".join(parts), list(filter(None, conditions))
 
     def _masked(self, memory: Value, offset: str, exists: str, padding: Callable[[], Term]) -> Term:

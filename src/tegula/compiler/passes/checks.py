@@ -216,7 +216,7 @@ class _Placer:
         limit = builder.cast(check.limit, dtypes.int64)
         # The length of a 64-bit range can wrap, and then its last counter is unknown.
         loops = (self.owners[x.block] for x in lift.variables if x.dtype is dtypes.int64)
-        countable = [builder.map("lt", 0, self._turns(loop)) for loop in loops]
+        countable = [builder.map("lt", 0, self._trip_count(loop)) for loop in loops]
         for corner in itertools.product(*map(self._extremes, lift.variables)):
             fits = list(countable)
             index = self._widened(check.index, dict(zip(lift.variables, corner, strict=True)), fits)
@@ -235,7 +235,7 @@ class _Placer:
             "select", is_rising, builder.map("le", stop, start), builder.map("le", start, stop)
         )
 
-    def _turns(self, loop: Op) -> Value:
+    def _trip_count(self, loop: Op) -> Value:
         start, stop, step = (self.builder.cast(bound, dtypes.int64) for bound in loop.bounds)
         return self.builder.map("ceildiv", self.builder.map("sub", stop, start), step)
 
@@ -247,7 +247,7 @@ class _Placer:
         loop = self.owners[variable.block]
         start, _, step = (builder.cast(bound, dtypes.int64) for bound in loop.bounds)
         return start, builder.map(
-            "add", start, builder.map("mul", builder.map("sub", self._turns(loop), 1), step)
+            "add", start, builder.map("mul", builder.map("sub", self._trip_count(loop), 1), step)
         )
 
     def _widened(self, value: Value, corner: dict[Value, Value], fits: list[Value]) -> Value:

@@ -7,7 +7,7 @@ from tegula.compiler.opcodes import Effect, kinds_with
 _ROOTS = kinds_with(Effect.WRITE, Effect.FENCE, Effect.REPORT, Effect.HINT)
 
 
-def remove_dead_code(kernel: ir.Kernel) -> None:
+def remove_dead_code(kernel: ir.KernelIR) -> None:
     owners = ir.owners(kernel)
     live: set[Value | Op] = set()
     pending: list[Value | Op] = [op for op in kernel.walk() if op.kind in _ROOTS]
@@ -68,7 +68,7 @@ def _kept(values: list[Value], keep: list[bool]) -> list[Value]:
 
 
 def schedule_scalars_early(block: Block) -> None:
-    """Makes a store's room known before its tile is computed, so that loops can stop at it."""
+    """Makes a store's extent known before its tile is computed, so that loops can stop at it."""
     stage: dict[Op | None, int] = {}
     for place, op in enumerate(block.ops, start=1):
         stage[op] = max((stage.get(x.op, 0) for x in op.operands), default=0) if op.is_pure_scalar else place

@@ -25,16 +25,16 @@ def _check_block(builder: Builder, block: Block, demand: Demand) -> None:
         builder.location = op.location
         with builder.inside(block):
             fine = builder.map("ne", divisor, 0)
-            for axis, rooms in enumerate(demand.rooms(quotient)):
-                fine = builder.map("or", fine, _beyond(builder, divisor.shape, axis, rooms))
+            for axis, extents in enumerate(demand.extents(quotient)):
+                fine = builder.map("or", fine, _beyond(builder, divisor.shape, axis, extents))
             site = ir.CheckSite(DivisionError, lambda: "integer division by zero", op.location, "division")
             builder.append("check", [all_true(builder, fine)], site=site)
 
 
-def _beyond(builder: Builder, shape: ir.Shape, axis: int, rooms: tuple[Value, ...] | None) -> Value:
-    beyond = builder.constant(bool(rooms), dtypes.bool_, shape)
-    for room in rooms or ():
-        past = builder.map("le", builder.broadcast(room, shape), builder.iota(shape, axis, dtypes.int64))
+def _beyond(builder: Builder, shape: ir.Shape, axis: int, extents: tuple[Value, ...] | None) -> Value:
+    beyond = builder.constant(bool(extents), dtypes.bool_, shape)
+    for extent in extents or ():
+        past = builder.map("le", builder.broadcast(extent, shape), builder.iota(shape, axis, dtypes.int64))
         beyond = builder.map("and", beyond, past)
     return beyond
 
