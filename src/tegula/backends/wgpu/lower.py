@@ -311,5 +311,4 @@ def _has_next(index: Term, stop: Term, step: Term) -> Term:
     """By the distance that is left, since the next index may not fit its type."""
     unsigned = dtypes.unsigned_like(index.dtype)
     left = (stop - index).where(step < 0, index - stop)
-    answer: Term = abs(step).view(unsigned) < left.view(unsigned)
-    return answer
+    return step.abs().view(unsigned) < left.view(unsigned)

@@ -42,8 +42,7 @@ def _multiply_add(total: Term, x: Term, y: Term) -> Term:
         return total.made(f"fma({x}, {y}, {total})")
     if total.dtype.is_float:
         return terms.apply("fma", x, y, total)
-    result: Term = total + x.to(total.dtype) * y.to(total.dtype)
-    return result
+    return total + x.to(total.dtype) * y.to(total.dtype)
 
 
 def _thin(tiles: Tiles, op: Op) -> None:

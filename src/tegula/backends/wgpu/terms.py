@@ -246,7 +246,7 @@ def expand(kind: str, x: Term, *others: Term) -> Term:
 
 
 def _circular(kind: str, x: Term) -> Term:
-    size, width = abs(x), "float" if x.dtype is dtypes.float32 else "double"
+    size, width = x.abs(), "float" if x.dtype is dtypes.float32 else "double"
     angle = x.code.let(f"reduced_angle({size.at_least(0.5).to(dtypes.float64)})")
     is_small = size < math.pi / 4
     r = x.made(f"{width}_nearest({angle}.size, {angle}.exponent, {angle}.sign)").where(is_small, size)
@@ -279,7 +279,7 @@ def _cast(x: Term, dtype: DType) -> str:
     if source.itemsize == 8:
         if dtype.is_float:
             width = "float" if dtype is dtypes.float32 else "double"
-            return f"{width}_nearest({abs(x)}, 0, {x.words[1] if is_signed else '0u'})"
+            return f"{width}_nearest({x.abs()}, 0, {x.words[1] if is_signed else '0u'})"
         return x.text if name == "vec2u" else _wrapped(f"bitcast<{name}>({x}.x)", dtype)
     if dtype is dtypes.float64:
         return f"word_to_double(bitcast<u32>(abs({x})), {f'bitcast<u32>({x})' if is_signed else '0u'})"

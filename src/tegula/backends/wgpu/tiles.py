@@ -228,7 +228,7 @@ class Tiles:
 
         if dtype is narrow:
             whole, place = index[0].divided(self.code, count)
-            moved: Term = self.element(source, (whole,)).view(bits) >> shift(place)
+            moved = self.element(source, (whole,)).view(bits) >> shift(place)
             return moved.to(dtypes.unsigned_like(dtype)).view(dtype)
         total = Variable(terms.constant(self.code, 0, bits))
         with self.code.count(count) as counter:

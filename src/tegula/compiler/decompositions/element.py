@@ -53,7 +53,7 @@ class Element(abc.ABC):
     def __neg__(self) -> Self:
         return self.apply("neg")
 
-    def __abs__(self) -> Self:
+    def abs(self) -> Self:
         return self.apply("abs")
 
     def __invert__(self) -> Self:
@@ -78,7 +78,7 @@ class Element(abc.ABC):
 
     def copy_sign(self, sign: Self) -> Self:
         bits = dtypes.unsigned_like(self.dtype)
-        return (abs(self).view(bits) | (sign.view(bits) & 1 << bits.bitwidth - 1)).view(self.dtype)
+        return (self.abs().view(bits) | (sign.view(bits) & 1 << bits.bitwidth - 1)).view(self.dtype)
 
     def polynomial(self, coefficients: Sequence[float]) -> Self:
         """The lowest power's coefficient comes first."""

@@ -35,7 +35,7 @@ def can_widen(x: Element) -> bool:
 def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> tuple[float, ...]:
     """Interpolation at Chebyshev points, which for float32 is within a hair of the best polynomial."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return tuple(series.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    return tuple(series.convert(kind=np.polynomial.Polynomial).coef)
 
 
 def nearest(x: E, factor: float) -> Pair[E]:
@@ -177,12 +177,12 @@ def _power_of_size(size: E, y: E) -> E:
     if can_widen(size):
         return exp(log(size.to(float64)) * y.to(float64)).to(float32).where(size.eq(1) & y.eq(y), 1)
     product, error = _times(_long_log(size), (y.at_least(-(2.0**70)).at_most(2.0**70), y.like(0)))
-    result = exp(product, error.where(abs(product) > 1000, 0))
+    result = exp(product, error.where(product.abs() > 1000, 0))
     result = result.where(size.eq(0) | size.eq(math.inf), y.like(0).where((size > 1).eq(y > 0), math.inf))
     return result.where(size.ne(size) | y.ne(y), math.nan)
 
 
 def power(x: E, y: E) -> E:
-    result, is_whole = _power_of_size(abs(x), y), y.apply("floor").eq(y)
+    result, is_whole = _power_of_size(x.abs(), y), y.apply("floor").eq(y)
     result = result.where(is_whole & (y * 0.5).apply("floor").ne(y * 0.5), result.copy_sign(x))
     return result.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan).where(y.eq(0) | x.eq(1), 1)

@@ -66,7 +66,7 @@ def _narrowed(x: E, dtype: DType) -> E:
     if dtype is dtypes.float8_e8m0fnu:
         exponent = ((bits + (1 << 22)) >> 23).where(bits < 3 << 21, 0)
         return bits.like(255).where(x > 0, exponent.at_most(255))
-    form, magnitude = _FORMATS[dtype], abs(x)
+    form, magnitude = _FORMATS[dtype], x.abs()
     normal = _rounded(magnitude.view(uint32), 23 - form.mantissa_bits) - (
         127 - form.bias << form.mantissa_bits
     )

@@ -43,16 +43,19 @@ def _odd_series(x: E, square: E, tail: Sequence[float]) -> E:
 def _sinh(x: E) -> E:
     if can_widen(x):
         growth = exp(x.to(float64))
-        return ((growth - 1 / growth) * 0.5).to(float32).where(abs(x) < 1e-4, x)
-    half, series = exp(abs(x), halved=True), [1 / math.factorial(k) for k in range(3, by_width(x, 13, 21), 2)]
-    return (half - 0.25 / half).where(abs(x) < 1, _odd_series(abs(x), x * x, series)).copy_sign(x)
+        return ((growth - 1 / growth) * 0.5).to(float32).where(x.abs() < 1e-4, x)
+    half, series = (
+        exp(x.abs(), halved=True),
+        [1 / math.factorial(k) for k in range(3, by_width(x, 13, 21), 2)],
+    )
+    return (half - 0.25 / half).where(x.abs() < 1, _odd_series(x.abs(), x * x, series)).copy_sign(x)
 
 
 def _cosh(x: E) -> E:
     if can_widen(x):
         growth = exp(x.to(float64))
         return ((growth + 1 / growth) * 0.5).to(float32)
-    half = exp(abs(x), halved=True)
+    half = exp(x.abs(), halved=True)
     return half + 0.25 / half
 
 
@@ -70,7 +73,7 @@ def _tanh_series(count: int) -> list[float]:
 
 
 def _tanh(x: E) -> E:
-    size, square = abs(x), x * x
+    size, square = x.abs(), x * x
     near = _odd_series(size, square, fit(_tanh_tail, 0.0, 0.4, 5) if x.dtype is float32 else _tanh_series(21))
     return (1 - 2 / (exp(size + size) + 1)).where(square < 0.4, near).copy_sign(x)
 
@@ -94,7 +97,7 @@ def _erfc_fit() -> list[float]:
 
 
 def _erf(x: E) -> E:
-    size, square, slope = abs(x), x * x, 2 / math.sqrt(math.pi)
+    size, square, slope = x.abs(), x * x, 2 / math.sqrt(math.pi)
     if x.dtype is float32:
         near = size.fma(square.polynomial(fit(_erf_tail, 0.0, 1.0, 6)), size)
         rest = exp((size.at_most(4) - 1).polynomial(fit(_log_erfc, 0.0, 3.0, 8)))
@@ -143,7 +146,7 @@ def _atan(x: E) -> E:
 
 
 def _atan2(y: E, x: E) -> E:
-    rise, run, (_, bias, integer) = abs(y), abs(x), float_layout(x)
+    rise, run, (_, bias, integer) = y.abs(), x.abs(), float_layout(x)
     is_steep = rise > run
     least, most = rise.where(is_steep, run), run.where(is_steep, rise)
     if x.flushes_subnormals:
