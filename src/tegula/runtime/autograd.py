@@ -28,7 +28,7 @@ def before_launch(kernel: Named, tensors: Sequence[Any], written: Sequence[Any])
     internals.increment_versions(written)
 
 
-def native_words() -> list[int]:
+def native_words() -> list[Any]:
     """Lets native code ask what `before_launch` asks, which in Python costs as much as a launch."""
     objects = (before_launch, internals.increment_versions, *internals.dual_level_variable())
     return [*map(id, objects), internals.tracing_keys(), *internals.autograd_queries()]

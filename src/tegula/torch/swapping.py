@@ -47,7 +47,8 @@ def _subclass(stock: Any, methods: Methods) -> Any:
         "__prepare_scriptable__": _stock_copy,
         "_tegula_stock": stock,
     }
-    return _metaclass(type(stock))(stock.__name__, (stock,), own)
+    base: Any = type(stock)
+    return _metaclass(base)(stock.__name__, (stock,), own)
 
 
 @functools.cache
