@@ -188,8 +188,8 @@ def view_of_tensor(tensor: Any) -> Array:
     note_viewed(tensor)
     if tensor.dtype is torch.bfloat16:
         exported.tensor = tensor.view(torch.uint16)
-        bits: Array = np.from_dlpack(exported)
-        return bits.view(_BFLOAT16)
+        halves: Array = np.from_dlpack(exported).view(_BFLOAT16)
+        return halves
     if tensor.itemsize == 1 and tensor.is_floating_point():
         return as_numpy(tensor, "an argument")
     exported.tensor = tensor
