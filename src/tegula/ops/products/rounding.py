@@ -147,21 +147,20 @@ class _Row(NamedTuple):
             noise = peak * reach * _FLOAT_NOISE
             of_units, largest = of_units + shared * shared + noise * noise, max(largest, peak * reach)
             for unit in range(span // UNIT):
-                own = (ct.extract(each, (unit, 0), (1, UNIT)) for each in (values, kept, residues))
-                lanes = self._tallied(lanes, *own, level, place * (span // UNIT) + unit, table_rows)
+                own = [ct.extract(each, (unit, 0), (1, UNIT)) for each in (values, kept, residues)]
+                lanes = self._tallied(lanes, own, level, place * (span // UNIT) + unit, table_rows)
         tally = _Tally(*[ct.sum(each) for each in lanes])
         return _Tally(tally.error + ct.sum(of_units), *tally[1:]), ct.max(largest)
 
     def _tallied(
         self,
         tally: _Tally,
-        values: ct.Tile,
-        kept: ct.Tile,
-        residues: ct.Tile,
+        own: list[ct.Tile],
         level: ct.Tile,
         unit: Any,
         table_rows: tuple[int, ...],
     ) -> _Tally:
+        values, kept, residues = own
         rows = moments.DEVIATIONS, moments.LEADS, *table_rows
         deviations, leads, *table = (self.of_columns(row, unit, UNIT) for row in rows)
 
@@ -194,7 +193,7 @@ class _Row(NamedTuple):
 
 
 def any_of(flags: ct.Tile) -> ct.Tile:
-    return ct.reduce(flags.reshape(-1), 0, lambda a, b: a | b, False)  # type: ignore[return-value]
+    return ct.reduce(flags.reshape(-1), 0, lambda a, b: a | b, False)  # type: ignore[no-any-return]
 
 
 @ct.kernel
