@@ -64,8 +64,10 @@ def _samples(draw: Sampler) -> Iterator[dict[str, Any]]:
         return {"grad": grad, "q": q, "k": k, "v": v}
 
     if draw.family == "long":
-        yield inputs("float32", 1, 1, 3, draw.length(90), 16)
-        yield inputs("float32", 1, 1, draw.length(3), 20, 16)
+        # Values that follow their keys give long sums of one sign. Equal ones would give gradients of zero.
+        for lengths in ((3, draw.length(90)), (draw.length(3), 20)):
+            sample = inputs("float32", 1, 1, *lengths, 16)
+            yield sample | {"v": sample["v"] * (sample["k"] > 0)}
         return
     for dtype in FLOATS:
         yield inputs(dtype, 4, 2, 70, 150, 32) | {"causal": True}

@@ -56,9 +56,9 @@ class _OnIntegers:
         rounded, fields, height = Rounded(*rows), Fields(*weight), self.tile[0]
         first, apart = column + stack_offset(fields.codes, expert), fields.codes.shape[0] // self.folds
         # Counted up front and in 64 bits, the lines tell the compiler which rows it can leave out.
-        lines: Any = (
-            self.folds if height == 1 else min(height, rounded.x.shape[0] - row * height).astype(ct.int64)
-        )
+        lines: Any = self.folds
+        if height > 1:
+            lines = ct.astype(min(height, rounded.x.shape[0] - row * height), ct.int64)
 
         def add(totals: summation.Tiles, turn: Any) -> summation.Tiles:
             return tuple(
@@ -72,15 +72,15 @@ class _OnIntegers:
         total = ct.cat(totals, 0) if height <= _REGISTER_ROWS else totals[0]
         for line in range(lines):
             own, panel = (
-                (row, first + line * apart) if height == 1 else (row * height + line.astype(ct.int32), first)
+                (row, first + line * apart)
+                if height == 1
+                else (row * height + ct.astype(line, ct.int32), first)
             )
             outputs = self._completed(ct.extract(total, (line, 0), (1, PANEL)), rounded, fields, own, panel)
             total = ct.insert(total, (line, 0), outputs)
         return total
 
-    def _completed(
-        self, outputs: ct.Tile, rounded: Rounded, fields: Fields[Any], row: Any, panel: Any
-    ) -> ct.Tile:
+    def _completed(self, outputs: ct.Tile, rounded: Rounded, fields: Any, row: Any, panel: Any) -> ct.Tile:
         """One row's outputs, with what its rounding left out, or made anew in floats if they cancelled.
 
         Only rows and panels that the integers have been through come here, so no load needs a check.
