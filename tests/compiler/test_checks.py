@@ -18,6 +18,7 @@ EQUAL = "ct.require(x.shape[0] == out.shape[0])\n"
 PLACES = [
     ("out.store(1)", (1, 0, 0, 0), None),
     ("for i in range(ct.num_tiles(x, 0, 4)):\n  ct.load(x, i, 4)", (1, 0, 0, 0), None),
+    ("for i in range(max(n, 0), min(n + 9, ct.num_tiles(x, 0, 4))):\n  ct.load(x, i, 4)", (1, 0, 0, 0), None),
     (EQUAL + "ct.load(x, out.index, 4)", (1, 0, 0, 0), None),
     ("ct.load(x, out.index, 4)", (0, 1, 0, 0), None),
     ("for i in range(n):\n  if n > 2:\n    ct.load(x, ct.bid(0) * n + i, 4)", (0, 1, 0, 0), None),

@@ -113,7 +113,7 @@ def test_a_kernel_declares_its_tiles_and_precision_for_each_device(install, doub
     x = to_device(X[0], "wgpu")
     assert np.asarray(dispatch.select(doubled, x)(x)).tolist() == (2 * X[0]).tolist()
     assert [(v.passed, v.cases) for v in dispatch.verify(doubled, device="wgpu")] == [(True, 8)]
-    assert fake.batches == [1] * 4
+    assert fake.batches == [1] * (1 + 8)
 
 
 def test_verifying_on_a_device_finds_an_output_that_was_not_written(fake, doubled):

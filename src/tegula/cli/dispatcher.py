@@ -218,7 +218,7 @@ def tune(
         calls += [(x.op, x.arguments, vars(x.policy)) for x in dispatch.Profile.load(profile).distinct()]
     found = []
     for name, named, settings in calls:
-        with dispatch.policy(**settings | {"tuning_budget": budget}):
+        with dispatch.policy(op=None, **settings | {"tuning_budget": budget}):
             call = show_call(name, {role: describe(role, value) for role, value in named.items()})
             for trial in dispatch.tune(name, **named):
                 seconds = trial.timing and trial.timing.median

@@ -11,7 +11,7 @@ import json
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def is_nested(value: Any) -> bool:
 @functools.cache
 def results_type(names: tuple[str, ...]) -> Any:
     """The named tuple that an op with several outputs gives."""
-    made: Any = collections.namedtuple("Results", names, rename=True)  # type: ignore[misc]
+    made: Any = cast(Any, collections.namedtuple)("Results", names, rename=True)
     made.__reduce__ = functools.partialmethod(_reduced, names)
     return made
 

@@ -312,7 +312,7 @@ class _Scheduler:
             self.tasks.append(
                 OpCall(node.name, primitives.arguments_of(node.attrs, inputs), self._calls[key])
             )
-        view = self._calls[key][node.attrs["output"]]
+        view: View | None = self._calls[key][node.attrs["output"]]
         assert view is not None
         return view
 

@@ -148,7 +148,8 @@ class Row(NamedTuple):
         totals = (ct.full(self.step or _VECTORS * self._lanes, identity, self.working),) * count
         stop = ct.cdiv(self.length, self._lanes)
         if self.step:
-            return summation.sums(0, stop, period, totals, add_tail)
+            # A GPU has arithmetic to spare here, and a check left in the kernel would make the host wait.
+            return summation.sums(0, stop, min(period, 1), totals, add_tail)
         totals = summation.sums(0, self._body_turns, period, totals, add_body)
         totals = tuple([ct.reduce(each.reshape((_VECTORS, -1)), 0, combine, identity) for each in totals])
         return summation.sums(self._body_turns * _VECTORS, stop, 0, totals, add_tail)

@@ -57,7 +57,12 @@ def sums(start: Any, stop: Any, period: int, zeros: Tiles, add: Callable[[Tiles,
         for index in range(start, stop):
             recent = add(recent, index)
         return recent
-    settled, (first, last) = zeros, runs(start, stop, period)
+    settled = zeros
+    if period == 1:  # In one plain loop, the bounds checks can move to the launch.
+        for index in range(start, stop):
+            settled, recent = moved(settled, add(recent, index))
+        return tuple([a + b for a, b in zip(settled, recent, strict=True)])
+    first, last = runs(start, stop, period)
     for run in range(first, last):
         if run > first:
             settled, recent = moved(settled, recent)

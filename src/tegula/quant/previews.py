@@ -32,7 +32,9 @@ class _RemoteFile:
 
         self.path = Path(repository.name, name)
         self._url = hub.hf_hub_url(repository.name, name, **repository.given("revision"))
-        self._headers = hub.utils.build_hf_headers(**repository.given("token"))
+        self._headers = hub.utils.build_hf_headers(  # type: ignore[attr-defined]
+            **repository.given("token")
+        )
         self.size = 0
         self.start = self._get(0, 8)
 

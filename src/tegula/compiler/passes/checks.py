@@ -149,8 +149,12 @@ class _Placer:
         if loop is None or loop.kind != "for" or index is not index.block.params[0]:
             return False
         start, stop, step = loop.bounds
-        stops_in_time = self._equal(stop, limit) or value_range(stop)[1] <= value_range(limit)[0]
-        return value_range(start)[0] >= 0 and value_range(step)[0] > 0 and stops_in_time
+        return value_range(start)[0] >= 0 and value_range(step)[0] > 0 and self._is_at_most(stop, limit)
+
+    def _is_at_most(self, value: Value, limit: Value) -> bool:
+        if self._equal(value, limit) or value_range(value)[1] <= value_range(limit)[0]:
+            return True
+        return value.kind == "min" and any(self._is_at_most(each, limit) for each in value.operands)
 
     def _equal(self, left: Value, right: Value) -> bool:
         left, right = self.builder.canonical(left), self.builder.canonical(right)

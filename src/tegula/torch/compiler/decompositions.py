@@ -66,10 +66,18 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, _: Any, *settings: Any
     return tuple(gradients)
 
 
+def _on_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's own kernel resizes bytes in fixed point, and rounds otherwise than its decomposition does."""
+    return lambda x, *rest, **named: (
+        decomposition(x, *rest, **named) if x.is_floating_point() else NotImplemented
+    )
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     further = torch_internals.get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
     found = {**torch_internals.core_decompositions(), **further}
+    found |= {op: _on_floats(each) for op, each in found.items() if op.name().startswith("aten::upsample_bi")}
     return {op: function for op, function in found.items() if rule_for(op) is None} | {
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
         aten.convolution_backward.default: _convolution_backward,
