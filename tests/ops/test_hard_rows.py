@@ -81,6 +81,16 @@ def test_large_values_that_cancel_on_equal_columns_are_found_out(rng, kernel, si
     assert worst(x, quant.quantize(weight, "q4_0"), kernel) < 1
 
 
+@pytest.mark.parametrize("kernel", CLAIMS)
+def test_rows_that_cancel_only_a_few_fold_are_within_the_claim(rng, kernel):
+    weight, half = normal(rng, 1024, 1024), normal(rng, 200, 512)
+    weight[:, 512:] = weight[:, :512]
+    x = np.hstack([half, -half]) * np.geomspace(1, 20, 200, dtype=np.float32)[:, None] + normal(
+        rng, 200, 1024
+    )
+    assert worst(x, quant.quantize(weight, "q4_0"), kernel) < 1
+
+
 @KERNELS
 def test_rows_and_weights_of_any_size_keep_their_accuracy(rng, kernel):
     x, weight = with_zero_columns(rng, 40)

@@ -25,6 +25,7 @@ _REGISTER_ROWS = 4
 # A group rounds the total once or twice, so even this many columns stay well within the tightest bound.
 _RUN_LENGTH = 16384
 _TERMS_A_RUN = 64
+_TINY = 1e-37
 _PREFETCH_BYTES = 1024
 _CACHED_ACTIVATIONS = 4 << 20
 _FAST_DOTS = frozenset({"avxvnni", "avx512bw", "dotprod"})
@@ -89,9 +90,8 @@ class _OnIntegers:
         def note(name: int) -> ct.Tile:
             return ct.load(rounded.notes, (row, name), (), check_bounds=False)
 
-        def reaches(outputs: ct.Tile, floor: int) -> ct.Tile:
-            norm = ct.load(fields.panel_norms, (panel, 0), (), check_bounds=False)
-            return rounding.any_of(abs(outputs) >= note(floor) * norm)
+        def scaled(name: int) -> ct.Tile:
+            return note(name) * ct.load(fields.panel_norms, (panel, 0), (), check_bounds=False)
 
         def weights(number: Any, span: int) -> ct.Tile:
             block = tiles.load_columns(self.rounding.layout, fields, panel, number, span)
@@ -106,7 +106,7 @@ class _OnIntegers:
             values = ct.gather(rounded.x, (row, unit * UNIT + ct.arange(UNIT, dtype=ct.int32)))
             return total + ct.mma(values.astype(ct.float32)[None], weights(unit, UNIT), zeros)
 
-        if reaches(outputs, rounding.ALARM):
+        if rounding.any_of(abs(outputs) >= scaled(rounding.ALARM)):
             return outputs
         count, zeros = note(rounding.OUTLIERS).astype(ct.int32), ct.zeros((1, PANEL), ct.float32)
         if note(rounding.LEVEL) != 0:
@@ -114,7 +114,10 @@ class _OnIntegers:
                 fields.row_sums, (panel, 0), (1, PANEL), check_bounds=False
             )
         outputs += summation.total(count, 0, zeros, add_outlier)
-        if count != rounding.IN_FLOATS and reaches(outputs, rounding.FLOOR):
+        # As shares of the floor, the squares stay in range.
+        shares = outputs * (1 / max(scaled(rounding.FLOOR), _TINY))
+        is_sound = ct.sum(shares * shares) >= PANEL or scaled(rounding.FLOOR) == 0
+        if count != rounding.IN_FLOATS and is_sound:
             return outputs
         return summation.total(rounded.codes.shape[1] // UNIT, _TERMS_A_RUN, zeros, add_unit)
 
@@ -183,14 +186,14 @@ def _efficiency(bits: int, group: int, shape: Shape, platform: Platform) -> floa
     return 1.1 * (on_bytes if bits == 8 and not values.is_wide else 1.2) * scaled_every / (scaled_every + 4)
 
 
-def _family(name: str, bits: int, group: int, bound: float, floor: float, products: int = 1) -> Family:
+def _family(name: str, bits: int, group: int, bound: float, products: int = 1) -> Family:
     """So many `products`, one after another, share the bound."""
 
     @functools.cache
     def build(layout: Layout, tile: tuple[int, int], span: int, period: int, folds: int = 1) -> _OnIntegers:
         # Real models feel a byte table's error. Finer rounding keeps them as accurate as without one.
         pays_for_table = bound == INT8_ERROR and tables.wholes(layout, bits).errors is not None
-        own = Rounding(layout, bits, group, bound, floor, products + pays_for_table)
+        own = Rounding(layout, bits, group, bound, products + pays_for_table)
         return _OnIntegers(own, tile, span, period, folds)
 
     return Family(
@@ -208,9 +211,7 @@ def _family(name: str, bits: int, group: int, bound: float, floor: float, produc
 
 
 # Where one value dominates each group of g, int8 adds an error of sqrt((g - 1) / 12) / 127.
-# A floor of 1.9 keeps any cancellation within the bound. Real rows come so near to int8's bound that it would
-# send one panel in forty to floats, and add a third to their time. So there it keeps them within twice it.
-INT16 = _family("tile_int16", 16, 32, 1e-4, 1.9)
-INT16_OF_THREE = _family("tile_int16_of_three", 16, 32, 1e-4, 1.6, products=3)
-INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2, 1.0)
-INT8 = _family("tile_int8", 8, 32, INT8_ERROR, 1.0)
+INT16 = _family("tile_int16", 16, 32, 1e-4)
+INT16_OF_THREE = _family("tile_int16_of_three", 16, 32, 1e-4, products=3)
+INT8_FINE = _family("tile_int8_fine", 8, 16, 1e-2)
+INT8 = _family("tile_int8", 8, 32, INT8_ERROR)

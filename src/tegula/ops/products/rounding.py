@@ -13,16 +13,18 @@ import numpy as np
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.quant import moments, tables
-from tegula.quant.layout import UNIT, Fields, Layout
+from tegula.quant.layout import PANEL, UNIT, Fields, Layout
 
 ALARM, FLOOR, LEVEL, OUTLIERS = range(4)
-"""A row's notes. Outputs that are all below the floor, times their panel's norm, have cancelled too far. The
-alarm is the floor too, or NaN if the product has more to do: to add the level, or so many outliers."""
+"""A row's notes. Outputs whose RMS is below the floor, times their panel's norm, have cancelled too far. One
+above the alarm spares that test. It is NaN if the product has more to do: to add the level, or outliers."""
 IN_FLOATS = -1
 """In place of the number of outliers."""
 
 # The rest of the bound is for a product that comes out smaller than its terms suggest, as real ones do.
 _SHARE_OF_BOUND = 0.7
+# No output of a panel is more than so many times their RMS.
+_PEAK_OVER_RMS = math.sqrt(PANEL)
 _MOST_TRIES, _CUT_STEP, _COLUMNS_AN_OUTLIER = 12, 0.75, 16
 # Zero points and offsets are taken off again in float32, which leaves this much of the largest term.
 _FLOAT_NOISE = 2e-7
@@ -38,8 +40,6 @@ class Rounding(NamedTuple):
     bits: int
     group: int
     bound: float
-    floor: float
-    """The product distrusts outputs below so many times the size that puts the error at the bound."""
     strictness: int
     """How many times over the rounding's error counts. A table's error is what it is, and counts once."""
 
@@ -202,6 +202,7 @@ def _round_rows(
     columns: ct.Array,
     units: ct.Array,
     owners: ct.Array | None,
+    caution: ct.Tile,
     rounding: ct.Constant[Any],
     span: ct.Constant[int],
     is_padded: ct.Constant[bool],
@@ -235,9 +236,20 @@ def _round_rows(
         tries += 1
     count = row.list_outliers(level, cut) if is_good and cut < math.inf else 0
     count = count if is_good and count <= rounded.outliers.shape[1] else IN_FLOATS
-    floor = ct.sqrt(error) * (rounding.floor / rounding.bound)
-    notes = ct.where((count == 0) & (level == 0), floor, math.nan), floor, level, ct.astype(count, ct.float32)
+    floor = ct.sqrt(error) * (caution / rounding.bound)
+    alarm = ct.where((count == 0) & (level == 0), _PEAK_OVER_RMS * floor, math.nan)
+    notes = alarm, floor, level, ct.astype(count, ct.float32)
     ct.store(rounded.notes, (row.number, 0), ct.astile((notes,), dtype=ct.float32))
+
+
+def _caution(weight: Fields[Any]) -> float:
+    """The floor, as a share of the outputs' size that puts the error at the bound.
+
+    At 1, each panel is within the bound by itself. With many panels less will do, and spares real rows many
+    false alarms: in a row near that size, enough are made anew to keep the whole within the bound.
+    """
+    panels = weight.panel_norms.shape[0] // (weight.unit_moments.shape[0] // 2)
+    return min(1.0, 0.84 + 0.6 / math.sqrt(panels))
 
 
 def round_rows(
@@ -255,6 +267,6 @@ def round_rows(
         x,
     )
     span = next(span for span in _SPANS if depth % span == 0)
-    arguments = tuple(rounded), weight.column_moments, weight.unit_moments, owners, tuple(rounding)
-    ct.launch(None, (count,), _round_rows, (*arguments, span, bool(depth > x.shape[1])))
+    arguments = tuple(rounded), weight.column_moments, weight.unit_moments, owners, _caution(weight)
+    ct.launch(None, (count,), _round_rows, (*arguments, tuple(rounding), span, bool(depth > x.shape[1])))
     return rounded
