@@ -280,7 +280,7 @@ def _register(op: Op, run: Callable[..., None], name: str, preferred: Sequence[F
     def configs(call: Call, platform: Platform) -> list[dict[str, Any]]:
         def own(family: Family, shape: Shape) -> list[dict[str, Any]]:
             if not platform.is_gpu:
-                return family.configs(shape)
+                return family.configs(shape, platform)
             # There the order of a sum follows the tile.
             rows = ct.cdiv(call.sizes["M"] * call.sizes["top_k"], max(1, call.sizes["E"]))
             fixed = gpu.SIDE if family is floats.PLAIN_INVARIANT else 32

@@ -178,7 +178,7 @@ def _register(family: Family, gpu_efficiency: float | None = None) -> None:
 
     def configs(call: Call, platform: Platform) -> list[Config]:
         if not platform.is_gpu:
-            return family.configs(shape_of(call))
+            return family.configs(shape_of(call), platform)
         if family is floats.PLAIN:
             return tilings.dense_gpu_configs(call.sizes, call.tensors["x"], call.tensors["weight"], platform)
         return tilings.gpu_configs(gpu.SIDE) if is_invariant else shape_of(call).gpu_configs()

@@ -6,6 +6,7 @@ from typing import Any
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
+from tegula.dispatch import Platform
 from tegula.ops import activations, summation
 from tegula.ops.contracts import FLOATS
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
@@ -97,7 +98,7 @@ class _Dequantizing(_OnFloats):
         tiles.require_whole_spans(self.layout, Fields(*weight), self.span)
 
 
-def _tall_configs(shape: Shape) -> list[Config]:
+def _tall_configs(shape: Shape, platform: Platform) -> list[Config]:
     """Each output is one chain of multiply-adds in the order of K, whatever the tile."""
     return [
         {"tile": tile, "span": span}
@@ -106,9 +107,9 @@ def _tall_configs(shape: Shape) -> list[Config]:
     ]
 
 
-def _plain_configs(shape: Shape) -> list[Config]:
+def _plain_configs(shape: Shape, platform: Platform) -> list[Config]:
     if shape.rows > _DOT_PRODUCT_ROWS:
-        return _tall_configs(shape)
+        return _tall_configs(shape, platform)
     dots: list[Config] = [{"tile": flat_tile(shape.rows), "span": span} for span in (4096, 1024, 512)]
     if shape.weight.strides[-1] != 1:
         is_transposed = shape.weight.strides[-2] == 1
@@ -123,19 +124,23 @@ def _plain(layout: None, tile: tuple[int, int], span: int, period: int, folds: i
     return _OnFloats(layout, tile, span, period) if folds == 1 else _Folded(layout, tile, span, period, folds)
 
 
-def _packed_configs(shape: Shape) -> list[Config]:
-    widest = PANEL * DENSE_PANELS
+def _packed_configs(shape: Shape, platform: Platform) -> list[Config]:
+    widest, is_wide = PANEL * DENSE_PANELS, "avx512f" in platform.features
     if shape.rows <= 4:
         shapes = [(max(1, shape.rows), widest if shape.rows <= 1 else widest // 2)]
     elif shape.rows <= _STREAMING_ROWS[-1] or len(shape.weight.shape) > 2:
-        shapes = [(next((rows for rows in _STREAMING_ROWS if rows >= shape.rows), 96), widest)]
+        height = next((rows for rows in _STREAMING_ROWS if rows >= shape.rows), 96)
+        # Two vectors across leave registers for eight rows, so the weight is passed over only twice.
+        shapes = [(height, widest // 2 if is_wide and height <= 16 else widest)]
     else:
         shapes = tall_tiles(shape.rows, shape.columns)[:3]
-    spans = dict.fromkeys(tiles.span_for(None, shape.padded_depth, limit) for limit in (384, 192))
+    # A register block's strip of the weight should stay in the first-level cache.
+    limits = (192, 384) if is_wide else (384, 192)
+    spans = dict.fromkeys(tiles.span_for(None, shape.padded_depth, limit) for limit in limits)
     return [{"tile": tile, "span": span} for tile in shapes for span in spans]
 
 
-def _dequantizing_configs(shape: Shape) -> list[Config]:
+def _dequantizing_configs(shape: Shape, platform: Platform) -> list[Config]:
     span = tiles.span_for(shape.weight.layout, shape.padded_depth, 256)
     return [{"tile": (rows, PANEL), "span": span} for rows in (192, 96)]
 

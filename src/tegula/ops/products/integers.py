@@ -12,7 +12,6 @@ from typing import Any
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform, Precision
-from tegula.dispatch.platforms import this_platform
 from tegula.ops import summation, views
 from tegula.ops.products import rounding
 from tegula.ops.products.method import Arrays, Config, Family, Shape, stack_offset
@@ -145,7 +144,7 @@ class _OnIntegers:
         return ct.mma(ct.load(sums, (row, turn), (height, count)), spread.reshape((-1, PANEL)), total)
 
 
-def _is_decoded_in_place(shape: Shape) -> bool:
+def _is_decoded_in_place(shape: Shape, platform: Platform) -> bool:
     """Whether decoding a panel anew for every four rows beats decoding it once, into a copy.
 
     It overlaps with reading the weight, and reads rows from end to end. With many rows that pays only for
@@ -154,14 +153,16 @@ def _is_decoded_in_place(shape: Shape) -> bool:
     layout = shape.weight.layout
     is_plain = layout.bits in (4, 8) and layout.table is None
     is_cached = shape.rows * shape.padded_depth <= _CACHED_ACTIVATIONS
-    return shape.rows <= 16 or (is_plain and is_cached and _FAST_DOTS.isdisjoint(this_platform().features))
+    return shape.rows <= 16 or (is_plain and is_cached and _FAST_DOTS.isdisjoint(platform.features))
 
 
-def _configs(shape: Shape) -> list[Config]:
+def _configs(shape: Shape, platform: Platform) -> list[Config]:
     rows, layout = views.power_of_two(max(1, shape.rows)), shape.weight.layout
     choices = [(min(rows, _REGISTER_ROWS), limit) for limit in (UNIT, 2 * UNIT)]
     if rows > _REGISTER_ROWS:
-        in_place = choices[:1] if _is_decoded_in_place(shape) else []
+        in_place = choices[:1] if _is_decoded_in_place(shape, platform) else []
+        if in_place and "avx512bw" in platform.features:  # Its registers hold twice the rows.
+            in_place.insert(0, (2 * _REGISTER_ROWS, choices[0][1]))
         choices = [*in_place, (128, 2048), (64, 512), (64, 256)]
     sizes = ((height, tiles.span_for(layout, shape.padded_depth, limit)) for height, limit in choices)
     configs: list[Config] = [{"tile": (height, PANEL), "span": span} for height, span in dict.fromkeys(sizes)]

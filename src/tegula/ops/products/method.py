@@ -67,7 +67,7 @@ class Family:
     build: Callable[..., Method]
     """Takes the weight's layout, if it has one, a tile, a span, a `summation.period`, and maybe folds."""
     run_length: Callable[[int, Array], int] = summation.run_length
-    configs: Callable[[Shape], list[Config]]
+    configs: Callable[[Shape, Platform], list[Config]]
     efficiency: Callable[[Shape, Platform], float]
     precision: Precision
     kinds: Collection[str]
