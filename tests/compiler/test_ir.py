@@ -99,7 +99,7 @@ def test_operands_are_read_by_name():
         load.tile  # noqa: B018
 
 
-@pytest.mark.parametrize("kind", OPCODES)
+@pytest.mark.parametrize("kind", sorted(OPCODES))
 def test_each_declared_operand_is_an_attribute(kind):
     names = OPCODES[kind].operands.split()
     op = ir.Op(kind, tuple(names), {}, None)

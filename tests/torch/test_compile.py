@@ -111,6 +111,16 @@ def test_inputs_are_changed_as_in_eager_mode():
     assert steps[0] == "scatter: copy"
 
 
+def test_an_input_is_read_before_torch_overwrites_it():
+    def function(a, b):
+        before = a.as_strided((2, 2), (1, 1)).lgamma(), a + 1
+        a.copy_(b.lgamma())
+        return before
+
+    fast, ours, theirs = compiled(function), torch.arange(1.0, 5), torch.arange(1.0, 5)
+    torch.testing.assert_close((fast(ours, ours + 5), ours), (function(theirs, theirs + 5), theirs))
+
+
 def test_inputs_that_overlap():
     def function(a, b):
         a.mul_(2)
@@ -264,6 +274,22 @@ def test_training(family):
     model, inputs = families.make(family)
     model.train(family == "resnet")
     assert error(gradients(model, compiled(model), inputs), gradients(model, model, inputs)) < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{}, {"reduction": "none", "ignore_index": 3}, {"label_smoothing": 0.1}])
+def test_a_cross_entropy_is_one_op_each_way(settings):
+    def step(function):
+        loss = function(logits, torch.tensor([3, 0, 49, 3]))
+        return loss, torch.autograd.grad(loss.sum(), logits)
+
+    def function(logits, target):
+        return functional.cross_entropy(logits * 2, target, **settings)
+
+    logits, fast = torch.randn(4, 50, requires_grad=True), compiled(function)
+    torch.testing.assert_close(step(fast), step(function))
+    assert ("cross_entropy_backward" in str(tegula.torch.explain(step, fast))) != (
+        "label_smoothing" in settings
+    )
 
 
 def test_each_step_of_generate_is_one_program(inference, monkeypatch):

@@ -256,7 +256,11 @@ def put_along(x: Node, indices: Node, values: Node, axis: int, function: str | N
 
 
 def matmul(a: Node, b: Node, bias: Node | None = None) -> Node:
-    """`a @ b + bias`, by NumPy's rules. A matrix that the caller gave is taken for a layer's weight."""
+    """`a @ b + bias`, by NumPy's rules.
+
+    A matrix that the caller gave is taken for a layer's weight, unless `a` is transposed, as it is for a
+    weight's gradient.
+    """
     if a.dtype != b.dtype or not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
         raise GraphError(f"the operands of a product do not fit; got {a} and {b}")
     root = b
@@ -269,7 +273,7 @@ def matmul(a: Node, b: Node, bias: Node | None = None) -> Node:
         )
         total = squeeze(p.reduce(apply("mul", left, right), "add", [-2]), [-2])
         product = squeeze(total, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
-    elif b.ndim == 2 and root.kind in ("input", "constant"):
+    elif b.ndim == 2 and (root.kind == "constant" or (root.kind == "input" and a.kind != "permute")):
         rows, own = p.reshape(a, (count(a.shape[:-1]), a.shape[-1])), bias and bias.shape == b.shape[1:]
         product = p.op("linear", x=rows, weight=swap_axes(b), bias=bias if own else None)
         product, bias = p.reshape(product, (*a.shape[:-1], b.shape[1])), None if own else bias

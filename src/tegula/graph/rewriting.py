@@ -67,8 +67,9 @@ def variables_in(*items: object) -> set[str]:
 
 
 def verify(graph: Graph) -> None:
+    inputs = set(graph.inputs)
     for node in graph.nodes():
-        if (node.kind == "input") != (node in graph.inputs):
+        if (node.kind == "input") != (node in inputs):
             raise GraphError(f"{node} must be both an input and among the graph's inputs, or neither")
         again = primitives.build(node.kind, node.inputs, node.attrs)
         if (again.shape, again.dtype) != (node.shape, node.dtype):

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 PATHS = {
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "any_requires_grad": "torch._C:_any_requires_grad",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",

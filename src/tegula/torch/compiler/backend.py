@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
 from tegula.dispatch.calls import require_known
 from tegula.errors import ArgumentError
@@ -33,18 +35,38 @@ def _options(given: Mapping[str, Any]) -> Options:
 
 def _freeze(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
     """Cuts parameters off from autograd, and gives the places of all weights among the inputs."""
-    places = set()
-    for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+    places, placeholders = set(), module.graph.find_nodes(op="placeholder")
+    for place, node in enumerate(placeholders):
         if isinstance(examples[place], torch.nn.Parameter) or torch_internals.is_module_state(node):
             places.add(place)
             if torch.is_grad_enabled() and examples[place].requires_grad:
-                with module.graph.inserting_before(
-                    next(x for x in module.graph.nodes if x.op != "placeholder")
-                ):
-                    detached = module.graph.call_method("detach", (node,))
-                node.replace_all_uses_with(detached, lambda user: user is not detached)  # noqa: B023
-    module.recompile()
+                with module.graph.inserting_after(placeholders[-1]):
+                    detached = module.graph.call_method("detach")
+                node.replace_all_uses_with(detached)
+                detached.args = (node,)
     return places
+
+
+def _fuse_losses(module: fx.GraphModule) -> None:
+    """Taken apart by autograd, a cross entropy would hold several tensors of the logits' size."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.cross_entropy):
+        bound = inspect.signature(functional.cross_entropy).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        logits, target, *settings = bound.arguments.values()
+        if any(isinstance(each, fx.Node) for each in settings):
+            continue
+        named = {name: bound.arguments[name] for name in ("ignore_index", "reduction")}
+        scores, classes = (x.meta["example_value"] for x in (logits, target))
+        is_plain = not bound.arguments["label_smoothing"] and all(
+            bound.arguments[name] is None for name in ("size_average", "reduce")
+        )
+        fits = scores.ndim == 2 and scores.dtype == torch.float32 and classes.dtype == torch.int64
+        if is_plain and fits and scores.is_cpu and isinstance(scores, torch_internals.FakeTensor):
+            node.target, node.args, node.kwargs = (
+                torch.ops.tegula.cross_entropy.default,
+                (logits, target),
+                named,
+            )
 
 
 def _origin(description: Any) -> int | None:
@@ -84,10 +106,11 @@ def backend(
     if mode is not None:
         raise ArgumentError(f"the tegula back end has no mode {mode!r}; its options are freeze and quantize")
     settings = _options(options)
+    weights = _freeze(module, examples) if settings.freeze else set()
+    _fuse_losses(module)
+    module.recompile()
     compiler = torch_internals.aot_autograd(
-        fw_compiler=functools.partial(
-            _compile, settings, _freeze(module, examples) if settings.freeze else set()
-        ),
+        fw_compiler=functools.partial(_compile, settings, weights),
         bw_compiler=functools.partial(_compile, settings, set()),
         decompositions=decompositions.table(),
         partition_fn=torch_internals.min_cut_partition,

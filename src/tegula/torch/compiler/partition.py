@@ -16,7 +16,7 @@ from torch import fx
 from tegula.graph import primitives
 from tegula.graph.ir import Graph, Node, ancestors
 from tegula.graph.rewriting import variables_in
-from tegula.runtime import sizes
+from tegula.runtime import sizes, torch_internals
 from tegula.runtime.arrays import as_numpy
 from tegula.torch.compiler import metadata, rules
 from tegula.torch.compiler.metadata import Unsupported
@@ -29,6 +29,10 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
+
+
+def _writes(node: fx.Node) -> bool:
+    return hasattr(node.target, "overloadpacket") and torch_internals.schema_of(node.target).is_mutable
 
 
 class Partition:
@@ -82,7 +86,8 @@ class Partition:
             if not self._knows(value, *self._types(node)):
                 raise Unsupported("a size depends on data")
         except Unsupported as refusal:
-            if any(map(self._is_pending, node.all_input_nodes)) or self._updates:
+            # It may go before the open region, unless it reads that, or either of them writes.
+            if any(map(self._is_pending, node.all_input_nodes)) or self._updates or _writes(node):
                 self._close()
             self._has_hidden_alias |= is_view(node)
             self._leave(node)
