@@ -1,5 +1,7 @@
 """A traced function gives what NumPy gives for the function itself."""
 
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -115,6 +117,23 @@ def test_weights_are_copied_and_may_be_packed(rng):
     np.testing.assert_allclose(plain(x), expected, atol=1e-4)
     for module in (rounded, given):
         np.testing.assert_allclose(module(x), x @ packed.dequantize().T, atol=5e-3)
+
+
+def test_weights_that_many_layers_share_are_held_once(tmp_path):
+    first, second = TABLE.copy(), TABLE.T.copy()
+
+    def layers(x, count):
+        for _ in range(count):
+            x = np.tanh(np.concatenate([x @ first, x @ second], 1)[:, ::2])
+        return x
+
+    sizes = []
+    for count in (1, 6):
+        module = trace(layers, Spec((2, 24), "float32"), count)
+        sizes.append(module.explain().programs[0].weight_bytes)
+        module.save(tmp_path / "layers")
+        assert len(zipfile.ZipFile(tmp_path / "layers").namelist()) == 2
+    assert sizes[0] == sizes[1]
 
 
 def write_through_view(x):

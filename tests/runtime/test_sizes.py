@@ -18,6 +18,13 @@ def test_equal_expressions_have_one_form():
     assert sizes.variables(sizes.maximum(X, 3) // Y) == {"x", "y"}
 
 
+def test_deeply_nested_sizes_stay_cheap():
+    size, value = X, 1000
+    for _ in range(14):
+        size, value = sizes.minimum(size * Y // (Y + 1), 999), min(value * 50 // 51, 999)
+    assert sizes.evaluate(size, {"x": 1000, "y": 50}) == value
+
+
 def test_a_size_has_no_truth_value():
     with pytest.raises(TypeError, match=r"2\*x \+ 1"):
         bool(2 * X + 1)

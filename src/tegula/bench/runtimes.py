@@ -1,9 +1,11 @@
-"""The runtimes that a compiled model is timed against, each with its best settings."""
+"""The runtimes that a whole model is timed against, each with its best settings."""
 
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from tegula.bench import harness
 from tegula.runtime import threads
@@ -58,3 +60,27 @@ def openvino(path: Path, inputs: Inputs) -> Run:
 def compiled(model: Any, inputs: Inputs, backend: str, **options: Any) -> Run:
     fast = harness.peer("torch").compile(model, backend=backend, dynamic=False, options=options)
     return lambda: fast(**inputs)[0]
+
+
+def llama(path: Path, context: int, flash: bool, repack: bool) -> Any:
+    library, count = harness.peer("llama_cpp"), threads.get_num_threads()
+    settings = library.llama_model_default_params()
+    settings.use_extra_bufts = repack
+    # The class has no argument for that setting.
+    with mock.patch.object(library.llama_cpp, "llama_model_default_params", return_value=settings):
+        options = {"n_ctx": context, "n_threads": count, "n_threads_batch": count, "verbose": False}
+        return library.Llama(str(path), flash_attn=flash, **options)
+
+
+_REPACKING_TRIAL = f"import sys, {__name__} as own; own.llama(sys.argv[1], 64, False, True).eval([1] * 40)"
+
+
+def llama_cpp(path: Path, context: int) -> dict[str, Any]:
+    """With and without flash attention and repacking. Repacking for AMX crashes on some machines."""
+    harness.peer("llama_cpp")
+    trial = subprocess.run([sys.executable, "-c", _REPACKING_TRIAL, path], capture_output=True, check=False)
+    return {
+        f"llama.cpp{', flash attention' * flash}{', repacked' * repack}": llama(path, context, flash, repack)
+        for flash in (False, True)
+        for repack in (False, True)[: 1 if trial.returncode else 2]
+    }

@@ -74,7 +74,7 @@ class _Scheduler:
             self._update_in_place(graph.inputs[number], node, view)
         shared = self._shared()
         for node in self._users:
-            if node not in self._values and not primitives.packed_spec(node):
+            if node not in self._values and node.kind != "packed":
                 self._values[node] = self._lower(node)
                 if node in shared and (not self._values[node].is_cheap or self._places.get(node)):
                     self._stored(node)
@@ -180,6 +180,8 @@ class _Scheduler:
 
     def _constant(self, node: Node) -> View:
         value = node.attrs["value"]
+        if primitives.packed_spec(node):
+            return layouts.strided(Buffer(node.dtype, constant=value), node.shape)
         value = value.copy() if min(value.strides, default=0) < 0 else value
         return layouts.strided(Buffer(node.dtype, constant=value), node.shape, element_strides(value))
 
@@ -319,8 +321,6 @@ class _Scheduler:
     def _argument(self, call: Node, role: str, x: Node) -> Any:
         if x.kind == "packed":
             return PackedView(self._stored(x.inputs[0]), x.attrs["spec"], x.attrs["opener"])
-        if primitives.packed_spec(x):
-            return layouts.strided(Buffer(x.dtype, constant=x.attrs["value"]), x.shape)
         order = layouts.order_for(call, role, x.ndim)
         return (
             self._stored(x)

@@ -32,13 +32,13 @@ Terms = dict[tuple[Factor, ...], int]
 
 
 class Size:
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: Terms) -> None:
         """Use `variable`, and then arithmetic."""
         self.terms = terms
         """The coefficient of each product of factors."""
-        self._hash = hash(frozenset(terms.items()))
+        self._hash, self._text = hash(frozenset(terms.items())), ""
 
     def __hash__(self) -> int:
         return self._hash
@@ -53,6 +53,11 @@ class Size:
         return Size, (self.terms,)
 
     def __repr__(self) -> str:
+        """Kept, since factors are sorted by their text, and nested ones would repeat the work."""
+        self._text = self._text or self._shown()
+        return self._text
+
+    def _shown(self) -> str:
         shown = []
         for factors, count in sorted(self.terms.items(), key=lambda term: (-len(term[0]), str(term[0]))):
             words = [str(abs(count))] if abs(count) != 1 or not factors else []

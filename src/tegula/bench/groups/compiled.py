@@ -16,7 +16,6 @@ from tegula.bench import harness, runtimes
 from tegula.bench.harness import Result
 from tegula.errors import TegulaError
 from tegula.ops.products.integers import INT8_ERROR
-from tegula.runtime import threads
 from tegula.runtime.arrays import as_numpy
 
 _MINI, _SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,7 +111,7 @@ def measure(name: str, folder: Path, with_inductor: bool = True) -> Iterator[Res
 
 
 def generation() -> Result:
-    torch, count = harness.peer("torch"), threads.get_num_threads()
+    torch = harness.peer("torch")
     path = Path(os.environ.get("TEGULA_BENCH_MODELS", ""), "smol135-q4_0.gguf")
     if not path.exists():
         raise harness.MissingPeer(f"TEGULA_BENCH_MODELS names no folder with {path.name}")
@@ -128,13 +127,7 @@ def generation() -> Result:
         tokens = llama.generate(prompt[0].tolist(), temp=0)
         return [next(tokens) for _ in range(_NEW_TOKENS)]
 
-    options = {"n_threads": count, "n_threads_batch": count, "verbose": False}
-    theirs = {
-        f"llama.cpp{', flash attention' * flash}": functools.partial(
-            answer, harness.peer("llama_cpp").Llama(str(path), flash_attn=flash, **options)
-        )
-        for flash in (False, True)
-    }
+    theirs = {name: functools.partial(answer, each) for name, each in runtimes.llama_cpp(path, 512).items()}
     with dispatch.policy(op="linear", max_error=INT8_ERROR):
         label = "SmolLM2-135M Q4_0, a token of transformers' generate"
         return harness.compare(label, ours, theirs, 1.0, rounds=3).per(_NEW_TOKENS)

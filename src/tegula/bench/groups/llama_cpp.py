@@ -11,25 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from tegula import dispatch, llm
-from tegula.bench import harness, models
+from tegula.bench import harness, models, runtimes
 from tegula.bench.harness import Result
 from tegula.bench.models import DECODE_TOKENS, PROMPT_TOKENS
 from tegula.ops.products.integers import INT8_ERROR
-from tegula.runtime import threads
 
 # Both sides round activations, each in its own way, and thirty layers spread the difference.
 _LOGIT_TOLERANCE = 0.2
 
 
 def measure(path: Path) -> Iterator[Result]:
-    count, library = threads.get_num_threads(), harness.peer("llama_cpp")
+    library = harness.peer("llama_cpp")
     ours = llm.load(path)
     ids = models.random_ids(ours.config.vocabulary, PROMPT_TOKENS)
-    options = {"n_ctx": 2 * PROMPT_TOKENS, "n_threads": count, "n_threads_batch": count, "verbose": False}
-    theirs = {
-        f"llama.cpp{', flash attention' * flash}": library.Llama(str(path), flash_attn=flash, **options)
-        for flash in (False, True)
-    }
+    theirs = runtimes.llama_cpp(path, 2 * PROMPT_TOKENS)
 
     def fed(pieces: list[list[int]]) -> dict[str, harness.Run]:
         def feeder(llama: object) -> harness.Run:

@@ -85,16 +85,15 @@ def own_constants(graph: Graph, borrowed: Iterable[Array]) -> Graph:
         copy[...] = array
         return copy
 
-    def copy(node: Node, old: Node) -> Node | None:
-        if node.kind != "constant":
-            return None
-        value = node.attrs["value"]
-        if isinstance(value, PackedWeight):
-            fields, kept = [x if x is None else owned(x) for x in value.fields], value.remainder.items()
-            return primitives.constant(PackedWeight(value.spec, fields, {name: owned(x) for name, x in kept}))
-        return primitives.constant(owned(value)) if isinstance(value, np.ndarray) else None
+    def copied(value: Any) -> Any:
+        if not isinstance(value, PackedWeight):
+            return owned(value) if isinstance(value, np.ndarray) else value
+        fields, kept = [x if x is None else owned(x) for x in value.fields], value.remainder.items()
+        return PackedWeight(value.spec, fields, {name: owned(x) for name, x in kept})
 
-    return rewrite(graph, copy)
+    values = {id(x.attrs["value"]): x.attrs["value"] for x in graph.nodes() if x.kind == "constant"}
+    copies = {key: primitives.constant(copied(value)) for key, value in values.items()}
+    return rewrite(graph, lambda _, old: copies[id(old.attrs["value"])] if old.kind == "constant" else None)
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

@@ -61,31 +61,36 @@ def join_products(graph: Graph) -> Graph:
             )
             groups[node.inputs[0], str(kind)].append(node)
     group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
-    joined: dict[Node, Node | None] = {}
+    # By the weights, which a model may use in many layers; and by the first layer of a group.
+    constants: dict[Any, dict[str, Node] | None] = {}
+    joined: dict[Node, Node] = {}
 
     def join(node: Node, old: Node) -> Node | None:
         if (group := group_of.get(old)) is None:
             return None
+        if (key := tuple(layer.inputs[1:] for layer in group)) not in constants:
+            constants[key] = _joined(group)
+        if (wide := constants[key]) is None:
+            return None
         if group[0] not in joined:
-            joined[group[0]] = _joined(node.inputs[0], group)
-        start, whole = sum(earlier.shape[-1] for earlier in group[: group.index(old)]), joined[group[0]]
-        return whole and primitives.slice_(whole, -1, start, node.shape[-1])
+            joined[group[0]] = primitives.op("linear", x=node.inputs[0], **wide)
+        start = sum(earlier.shape[-1] for earlier in group[: group.index(old)])
+        return primitives.slice_(joined[group[0]], -1, start, node.shape[-1])
 
     return rewrite(graph, join)
 
 
-def _joined(x: Node, layers: list[Node]) -> Node | None:
+def _joined(layers: list[Node]) -> dict[str, Node] | None:
     weights, biases = zip(*filter(None, map(_layer, layers)), strict=True)
     weight = pieces.join_rows(weights) if isinstance(weights[0], PackedWeight) else np.concatenate(weights)
     if weight is None:
         return None
-    bias = None
+    found = {"weight": primitives.constant(weight)}
     if any(each is not None for each in biases):
         parts = [np.zeros(w.shape[0]) if b is None else b for w, b in zip(weights, biases, strict=True)]
-        bias = primitives.constant(
-            np.concatenate([part.astype(functions.working(x.dtype)) for part in parts])
-        )
-    return primitives.op("linear", x=x, weight=primitives.constant(weight), bias=bias)
+        wide = functions.working(layers[0].dtype)
+        found["bias"] = primitives.constant(np.concatenate([part.astype(wide) for part in parts]))
+    return found
 
 
 def _with_arguments(call: Node, changes: dict[str, Any]) -> Node:
