@@ -265,7 +265,10 @@ def gradients(model, run, inputs):
     model.zero_grad()
     result = run(**inputs)[0]
     (result * torch.linspace(-1, 1, result.numel()).reshape(result.shape)).sum().backward()
-    return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+    # Any compiled graph gives zeros for the weights of an unused output, where eager mode gives None.
+    return torch.cat(
+        [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in model.parameters()]
+    )
 
 
 @pytest.mark.sampled(1)

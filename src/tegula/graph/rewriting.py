@@ -36,11 +36,13 @@ def rewrite(graph: Graph, rule: Rule, new: dict[Node, Node] | None = None) -> Gr
             node = Node(old.kind, inputs, old.attrs, old.shape, old.dtype)
         else:
             node = primitives.build(old.kind, inputs, old.attrs)
-        # A node that fell away is an earlier one, which has had its turn.
-        node = (node.serial > newest and rule(node, old)) or node
+        if (key := _identity(node)) not in seen:
+            # A node that fell away is an earlier one, which has had its turn.
+            found = (node.serial > newest and rule(node, old)) or node
+            seen[key] = seen.setdefault(_identity(found), found)
+        new[old] = node = seen[key]
         if (node.shape, node.dtype) != (old.shape, old.dtype):
             raise GraphError(f"a rewrite turned {old} into {node}")
-        new[old] = seen.setdefault(_identity(node), node)
     return graph.with_outputs(new[output] for output in graph.outputs)
 
 
