@@ -10,8 +10,6 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import safetensors
-
 from tegula.errors import CheckpointError
 from tegula.quant.files import LocalFile, are_sizes, faulty, read_json, siblings
 from tegula.quant.formats.base import dtype_named
@@ -38,6 +36,8 @@ class Contents(NamedTuple):
 
 
 def read_file(path: Path) -> Contents:
+    import safetensors  # Every op imports this package, and most read no file.
+
     file, tensors, offset = LocalFile(path), {}, 0
     try:
         with safetensors.safe_open(path, "np", backend="pread") as header:
