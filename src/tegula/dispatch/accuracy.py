@@ -39,9 +39,18 @@ def noise_of(definition: Definition, arguments: Mapping[str, Any], accumulate: s
 
         return expected_of(definition, {name: mapped(nudged, value) for name, value in arguments.items()})
 
+    def size(x: Array) -> float:
+        return float(np.linalg.norm(x[np.isfinite(x)]))
+
+    found, finest = [], _ROUNDINGS * float(np.finfo(np.float64).eps)
     with np.errstate(all="ignore"):
-        moves = [a - b for a, b in zip(expected(step), expected(0), strict=True)]
-    return [float(np.linalg.norm(move[np.isfinite(move)])) for move in moves]
+        for exact, coarse, fine in zip(expected(0), expected(step), expected(finest), strict=True):
+            # A product of two sums that cancel hardly moves with its inputs. It shows in that float64 has no
+            # right digit of it either, and a narrower sum is then as much further off as its roundings are.
+            is_all_rounding = size(fine - exact) > size(exact) / 10
+            rounding = _ROUNDINGS * size(fine - exact) * step / finest if is_all_rounding else 0.0
+            found.append(max(size(coarse - exact), rounding))
+    return found
 
 
 def poison(outputs: Sequence[Array]) -> None:

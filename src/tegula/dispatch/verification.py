@@ -184,4 +184,8 @@ class _Case:
         }
         if not rows or not self.call.outputs or any(spec.ndim < 2 for spec in self.call.outputs.values()):
             return None
-        return {**self.arguments, **{name: value[-1:] for name, value in rows.items()}}
+        alone = {name: value[-1:] for name, value in rows.items()}
+        if operands := self.arguments.get("operands"):  # An epilogue's, which broadcast against the output.
+            rank = next(iter(self.call.outputs.values())).ndim
+            alone["operands"] = tuple(x[-1:] if x.ndim == rank else x for x in operands)
+        return {**self.arguments, **alone}

@@ -80,11 +80,11 @@ def _left_to_transformers(found: Path | Repository, options: dict[str, Any]) -> 
     config = config_in(folder)
     settings = config.get("quantization_config")
     if settings or config.get("quantization"):
-        return (
-            folder
-            if isinstance(settings, dict) and settings.get("quant_method") == quantizer.METHOD
-            else None
-        )
+        if not isinstance(settings, dict) or settings.get("quant_method") != quantizer.METHOD:
+            return None
+        # Another version's tensors would be refused too, but for the wrong reason.
+        quantizer.check_version(settings.get("version", quantizer.VERSION))
+        return folder
     is_pickled = fnmatch.filter(files, PICKLES) and (
         options.get("use_safetensors") is False or not weights_among(files)
     )

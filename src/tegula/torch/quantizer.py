@@ -14,6 +14,13 @@ METHOD = "tegula"
 VERSION = 1
 
 
+def check_version(version: object) -> None:
+    if version != VERSION:
+        raise CheckpointError(
+            f"the packed model has format version {version!r}, and this Tegula reads {VERSION}"
+        )
+
+
 @register_quantization_config(METHOD)
 @dataclass(init=False)
 class TegulaConfig(QuantizationConfigMixin):
@@ -26,10 +33,7 @@ class TegulaConfig(QuantizationConfigMixin):
         version: int = VERSION,
         quant_method: str = METHOD,
     ) -> None:
-        if version != VERSION:
-            raise CheckpointError(
-                f"the packed model has format version {version!r}, and this Tegula reads {VERSION}"
-            )
+        check_version(version)
         if format is not None:
             quantizing.check(format)
         self.quant_method, self.format, self.version = METHOD, format, version
