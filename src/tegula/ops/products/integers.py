@@ -114,7 +114,7 @@ class _OnIntegers:
             )
         outputs += summation.total(count, 0, zeros, add_outlier)
         # As shares of the floor, the squares stay in range.
-        shares = outputs * (1 / max(scaled(rounding.FLOOR), _TINY))
+        shares = outputs * (1 / ct.maximum(scaled(rounding.FLOOR), _TINY))
         is_sound = ct.sum(shares * shares) >= PANEL or scaled(rounding.FLOOR) == 0
         if count != rounding.IN_FLOATS and is_sound:
             return outputs

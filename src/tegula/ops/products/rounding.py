@@ -242,7 +242,7 @@ def _round_rows(
     ct.store(rounded.notes, (row.number, 0), ct.astile((notes,), dtype=ct.float32))
 
 
-def _caution(weight: Fields[Any]) -> float:
+def _caution(weight: Any) -> float:
     """The floor, as a share of the outputs' size that puts the error at the bound.
 
     At 1, each panel is within the bound by itself. With many panels less will do, and spares real rows many
