@@ -127,6 +127,8 @@ def test_a_dtype_that_only_the_contract_knows_of_is_found_to_lack_a_kernel(monke
 
 
 def cast_sample(op, number, changes, draw):
+    if draw.family == "long":  # It has samples of its own, so the number names none of them.
+        return []
     sample = samples_of(op, draw)[number]
     casts = {role: sample[role].astype(dtype) for role, dtype in changes.items()}
     # An id such as -1 or 300 does not survive every cast, so it is brought into the new range.
