@@ -47,7 +47,10 @@ REAL = {
     "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", families.text),
     "distilbert/distilgpt2": ("AutoModelForCausalLM", families.text),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("AutoModelForCausalLM", families.text),
-    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", lambda: families.with_decoder(families.text())),
+    "google-t5/t5-small": (
+        "AutoModelForSeq2SeqLM",
+        lambda: families.with_decoder(families.text()) | {"use_cache": False},
+    ),
     "openai/whisper-tiny": (
         "AutoModelForSpeechSeq2Seq",
         lambda: families.with_decoder({"input_features": torch.randn(2, 80, 3000)}),
