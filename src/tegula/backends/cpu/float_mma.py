@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from tegula.backends.cpu import instructions, layout, reductions
@@ -45,7 +46,9 @@ def _multiply(product: Product) -> None:
 def _register_block(product: Product, lanes: int) -> tuple[int, int]:
     rows, vectors = instructions.float_block(product.tiles.target)
     accumulators = rows * vectors
-    while 2 * vectors * product.rows <= 8 and vectors * lanes < product.columns:
+    # Split in two, three rows would keep all their factors for the second half, and spill.
+    most = accumulators if product.rows == 3 and product.in_registers else 8
+    while 2 * vectors * product.rows <= most and vectors * lanes < product.columns:
         vectors *= 2
     vectors = min(vectors, -(-product.columns // lanes))
     rows = max(rows, min(8, accumulators // vectors))
@@ -115,16 +118,19 @@ def _outer_products(product: Product, lanes: int) -> None:
         def microkernel(rows: list[Index], column: Index, columns: int, depth: Val | None = depth) -> None:
             stream = lookahead.advance()
             # LLVM takes a vector apart lane by lane if it spans registers and its length is no power of two.
-            width = columns if columns.bit_count() == 1 else lanes
+            is_wide = columns > len(rows) * lanes  # The shorter side is the one kept in registers.
+            width = columns if columns.bit_count() == 1 and not is_wide else lanes
             parts = [(column.plus(at), min(width, columns - at)) for at in range(0, columns, width)]
 
             def add(totals: list[Slot], start: Index, steps: Span) -> None:
                 def step(position: list[Index], _: list[int]) -> None:
                     stream(at := start.plus(position[0]))
-                    lines = [y(along((at, left), 1, size)).to(element) for left, size in parts]
-                    for place, row in enumerate(rows):
-                        for total, line in zip(totals[place :: len(rows)], lines, strict=True):
-                            total.set(x((row, at)).fma(line, total.get()))
+                    line = functools.cache(lambda left, size: y(along((at, left), 1, size)).to(element))
+                    factor = functools.cache(lambda place: x((rows[place], at)))
+                    pairs = list(itertools.product(range(len(rows)), range(len(parts))))
+                    for place, part in sorted(pairs, key=lambda pair: pair[is_wide]):
+                        total, right = totals[part * len(rows) + place], line(*parts[part])
+                        total.set(factor(place).fma(right, total.get()))
 
                 if is_shallow:
                     tiles.loops.unrolled([steps], step)

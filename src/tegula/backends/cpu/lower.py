@@ -120,9 +120,10 @@ def _prefetches_before_products(block: Block) -> set[Op]:
 
 
 def _spreads(product: Op, prefetch: Op) -> bool:
+    is_tall = product.x.shape[-2] >= integer_mma.TALL
     if integer_mma.applies(product):
-        return product.x.shape[-2] >= integer_mma.TALL
-    return product.kind == "mma" and math.prod(prefetch.attrs["shape"]) == product.result.size
+        return is_tall
+    return product.kind == "mma" and (is_tall or math.prod(prefetch.attrs["shape"]) == product.result.size)
 
 
 def _iteration_work(loop: Op) -> int:

@@ -82,6 +82,11 @@ class KeyBlocks(NamedTuple):
         fields: list[Any] = [*self[:6], head, *self[7:]]
         return KeyBlocks(*fields)
 
+    def prefetch(self, block: Any) -> None:
+        for page, index, _ in self.places(block):
+            for array, size in ((self.k, self.shape.size), (self.v, self.shape.value_size)):
+                ct.prefetch(array, (page, index, self.head, 0), (1, self.shape.piece, 1, size))
+
     def copy(
         self, array: ct.Array, block: Any, size: int, dtype: ct.DType, axis: int, part: Any = 0
     ) -> ct.Tile:

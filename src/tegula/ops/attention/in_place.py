@@ -66,15 +66,10 @@ def lookahead(blocks: KeyBlocks, block: Any, turn: Any) -> NextBlock:
     return NextBlock(blocks, places, turn)
 
 
-def _in_strips(rows: ct.Tile, size: int, registers: int, strip_of: Callable[[Any, int], ct.Tile]) -> ct.Tile:
-    """`size` sums for each row, in strips whose sums stay in registers."""
-    height = rows.shape[0]
+def _strip_width(height: int, size: int, registers: int) -> int:
+    """So many of each row's `size` sums stay in registers."""
     most = max(LANES, registers // min(height, 8))
-    width = max([each for each in range(LANES, most + 1, LANES) if size % each == 0] or [size])
-    whole = ct.zeros((height, size), rows.dtype)
-    for strip in range(size // width):
-        whole = ct.insert(whole, (0, strip), strip_of(strip, width))
-    return whole
+    return max([each for each in range(LANES, most + 1, LANES) if size % each == 0] or [size])
 
 
 def scores(blocks: KeyBlocks, queries: ct.Tile, block: Any, soon: NextBlock) -> ct.Tile:
@@ -82,25 +77,24 @@ def scores(blocks: KeyBlocks, queries: ct.Tile, block: Any, soon: NextBlock) -> 
     shape, height = blocks.shape, queries.shape[0]
     if not shape.is_transposed:
         return _scores_of_rows(blocks, queries, block, soon)
+    width = _strip_width(height, shape.keys, shape.registers)
+    count, steps = min(width, shape.piece), shape.size // STEP
 
-    def strip_of(strip: Any, width: int) -> ct.Tile:
-        count, steps = min(width, shape.piece), shape.size // STEP
-        places = [
-            blocks.place(block * shape.keys + strip * width + at, count) for at in range(0, width, count)
-        ]
+    def added(total: ct.Tile, place: Any, step: Any) -> ct.Tile:
+        keys = loading.matrix(blocks.k, (*place[:2], blocks.head, step), (count, STEP), (1, 3))
+        own = ct.extract(queries, (0, step), (height, STEP))
+        return ct.mma(own, keys.astype(total.dtype).transpose(), total)
 
-        def added(total: ct.Tile, place: Any, step: Any) -> ct.Tile:
-            keys = loading.matrix(blocks.k, (*place[:2], blocks.head, step), (count, STEP), (1, 3))
-            own = ct.extract(queries, (0, step), (height, STEP))
-            return ct.mma(own, keys.astype(total.dtype).transpose(), total)
-
+    whole = ct.zeros((height, shape.keys), queries.dtype)
+    for strip in range(shape.keys // width):
+        first = block * shape.keys + strip * width
+        places = [blocks.place(first + at, count) for at in range(0, width, count)]
         sums = [ct.zeros((height, count), queries.dtype) for _ in places]
         for step in range(steps):
             sums = [added(total, place, step) for total, place in zip(sums, places, strict=True)]
             soon.advance(0, strip * steps + step, shape.keys // width * steps)
-        return ct.cat(sums, 1) if len(sums) > 1 else sums[0]
-
-    return _in_strips(queries, shape.keys, shape.registers, strip_of)
+        whole = ct.insert(whole, (0, strip), ct.cat(sums, 1) if len(sums) > 1 else sums[0])
+    return whole
 
 
 def _scores_of_rows(blocks: KeyBlocks, queries: ct.Tile, block: Any, soon: NextBlock) -> ct.Tile:
@@ -128,28 +122,26 @@ def _scores_of_rows(blocks: KeyBlocks, queries: ct.Tile, block: Any, soon: NextB
 
 def weighted(blocks: KeyBlocks, weights: ct.Tile, block: Any, soon: NextBlock) -> ct.Tile:
     shape, height, start = blocks.shape, weights.shape[0], block * blocks.shape.keys
-    pieces, steps = shape.keys // shape.piece, shape.piece // STEP
+    width = _strip_width(height, shape.value_size, shape.registers)
+    pieces, strips, steps = shape.keys // shape.piece, shape.value_size // width, shape.piece // STEP
+    whole = ct.zeros((height, shape.value_size), weights.dtype)
 
-    def strip_of(strip: Any, width: int) -> ct.Tile:
-        total = ct.zeros((height, width), weights.dtype)
+    def added(total: ct.Tile, array: ct.Array, at: Any, strip: Any, step: Any, is_whole: bool) -> ct.Tile:
+        index, zero = (0, step, 0, strip), ct.PaddingMode.ZERO
+        values = ct.load(array, index, (1, STEP, 1, width), padding_mode=zero, check_bounds=not is_whole)
+        own = ct.extract(weights, (0, at * steps + step), (height, STEP))
+        return ct.mma(own, values.reshape((STEP, width)).astype(total.dtype), total)
 
-        def added(total: ct.Tile, array: ct.Array, step: Any, at: Any, is_whole: bool) -> ct.Tile:
-            index, zero = (0, step, 0, strip), ct.PaddingMode.ZERO
-            values = ct.load(array, index, (1, STEP, 1, width), padding_mode=zero, check_bounds=not is_whole)
-            own = ct.extract(weights, (0, at * steps + step), (height, STEP))
-            return ct.mma(own, values.reshape((STEP, width)).astype(total.dtype), total)
-
-        for at in range(min(pieces, ct.cdiv(blocks.length - start, shape.piece))):
-            page, index, existing = blocks.place(start + at * shape.piece, shape.piece)
-            own = blocks.v.slice(0, page, page + 1).slice(2, blocks.head, blocks.head + 1)
-            own = own.slice(1, index * shape.piece, min(existing, (index + 1) * shape.piece))
+    for at in range(min(pieces, ct.cdiv(blocks.length - start, shape.piece))):
+        page, index, existing = blocks.place(start + at * shape.piece, shape.piece)
+        own = blocks.v.slice(0, page, page + 1).slice(2, blocks.head, blocks.head + 1)
+        own = own.slice(1, index * shape.piece, min(existing, (index + 1) * shape.piece))
+        for strip in range(strips):
+            total = ct.extract(whole, (0, strip), (height, width)) + 0
             for step in range(own.shape[1].astype(ct.int64) // STEP):
-                total = added(total, own, step, at, True)
-                soon.advance(
-                    1, (strip * pieces + at) * steps + step, shape.value_size // width * pieces * steps
-                )
+                total = added(total, own, at, strip, step, True)
+                soon.advance(1, (at * strips + strip) * steps + step, pieces * strips * steps)
             if own.shape[1] % STEP:
-                total = added(total, own, own.shape[1] // STEP, at, False)
-        return total
-
-    return _in_strips(weights, shape.value_size, shape.registers, strip_of)
+                total = added(total, own, at, strip, own.shape[1] // STEP, False)
+            whole = ct.insert(whole, (0, strip), total)
+    return whole

@@ -307,6 +307,8 @@ def _attend_tile(
             if not is_in_place:
                 columns = blocks.copy(blocks.k, block, shape.span, held, 1)
                 values = blocks.copy(blocks.v, block, shape.value_size, held, 0) if most > 1 else None
+                if most > 1:
+                    blocks.prefetch(block + 1)
             for number in range(count):
                 seen = unit_at(number).visible(options, shape.keys)
                 if is_in_place or most == 1 or seen[0] <= block < seen[1]:
