@@ -209,6 +209,20 @@ class Slot:
             pointer.store(value.spread(self.ty.lanes).pick(lanes))
 
 
+class SpilledSlot(Slot):
+    """One that stays in memory. Left to spill by itself, LLVM also moves the others between registers."""
+
+    def __init__(self, code: Function, initial: Val) -> None:
+        self.ty, self._pointer = initial.ty, code.allocate(str(initial.ty))
+        self.set(initial)
+
+    def get(self) -> Val:
+        return self._pointer.code.emit(self.ty, f"load volatile {self.ty}, {self._pointer}, align 1")
+
+    def set(self, value: Val) -> None:
+        self._pointer.code.line(f"store volatile {value}, {self._pointer}, align 1")
+
+
 class LlvmModule:
     def __init__(self, vector_bits: int = 128, source_lines: SourceLines | None = None) -> None:
         self.vector_bits, self.source_lines = vector_bits, source_lines

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from tegula.backends.cpu import amx, instructions
-from tegula.backends.cpu.emit import F32, I8, I16, I32, U16, Slot, Val, concatenate
+from tegula.backends.cpu.emit import F32, I8, I16, I32, U16, Slot, SpilledSlot, Val, concatenate
 from tegula.backends.cpu.index import Index, Indices, along
 from tegula.backends.cpu.instructions import Dot
 from tegula.backends.cpu.lookahead import Lookahead
@@ -76,14 +76,17 @@ class _Multiplication:
 
         def microkernel(rows: list[Index], _: Index, __: int) -> None:
             totals, stream = product.start(rows, first, count), self.lookahead.advance()
+            groups = [Span(product.depth // self.group)]
+            is_short = groups[0].size <= 2 and product.in_registers
+            # The partial sums take as many registers again.
+            if not is_short and 2 * len(rows) * count >= self.tiles.target.registers * self.lanes:
+                totals = [SpilledSlot(self.tiles.code, total.get()) for total in totals]
 
             def add_group(number: list[Index], _: list[int]) -> None:
                 stream(start := number[0].times(self.group))
                 sums = self._group_sums(rows, y, start, count)
                 self._add(totals, self.x_scale if self.scales else None, rows, first, number[0], sums)
 
-            groups = [Span(product.depth // self.group)]
-            is_short = groups[0].size <= 2 and product.in_registers
             (self.tiles.loops.unrolled if is_short else self.tiles.loops.nest)(groups, add_group)
             product.finish(rows, first, [total.get() for total in totals])
 

@@ -8,7 +8,6 @@ goes in short steps, and each step asks for a little of every piece of the next 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tegula.tile as ct

@@ -28,7 +28,6 @@ _REGISTER_ROWS = 4
 _RUN_LENGTH = 16384
 _CHUNK = 2048
 _PREFETCH_BYTES = 1024
-_CACHED_ACTIVATIONS = 4 << 20
 _VNNI = frozenset({"avxvnni", "avx512vnni"})
 _FAST_DOTS = frozenset({"avxvnni", "avx512bw", "dotprod"})
 
@@ -184,13 +183,12 @@ def _periods(layout: Layout, span: int, x: Array) -> tuple[int, int]:
 def _is_decoded_in_place(shape: ProductShape, platform: Platform) -> bool:
     """Whether decoding a panel anew for every four rows beats decoding it once, into a copy.
 
-    It overlaps with reading the weight, and reads rows from end to end. With many rows that pays only for
-    plain codes, while the rows stay in the cache, and where multiplying is slow enough to hide the decoding.
+    It overlaps with reading the weight. That pays for more rows where the codes are plain, and multiplying is
+    slow enough to hide the decoding.
     """
     layout = shape.weight.layout
-    is_plain = layout.bits in (4, 8) and layout.table is None
-    is_cached = shape.rows * shape.padded_depth <= _CACHED_ACTIVATIONS
-    return shape.rows <= 16 or (is_plain and is_cached and _FAST_DOTS.isdisjoint(platform.features))
+    is_plain = layout.bits in (4, 8) and layout.table is None and not layout.super_group
+    return shape.rows <= (32 if is_plain and _FAST_DOTS.isdisjoint(platform.features) else 16)
 
 
 def _configs(shape: ProductShape, platform: Platform) -> list[Config]:
