@@ -39,11 +39,16 @@ def circumstances_of(definition: Definition) -> Any:
     """Gives a function for what a plan depends on beside its call."""
     variable = os.environ.encodekey(overrides.PREFIX + definition.name.upper())
     current_scope, modules = policies.scope.get, sys.modules
+    # Kept here, since Python is slow to read a module that has a `__getattr__`.
+    is_deterministic: Any = None
 
     def circumstances() -> tuple[Any, ...]:
-        is_deterministic = modules.get("torch") and torch_internals.are_algorithms_deterministic()
+        nonlocal is_deterministic
+        if is_deterministic is None and modules.get("torch"):
+            is_deterministic = torch_internals.are_algorithms_deterministic
         override, backend = _environment(variable), _environment(_BACKEND)
-        return current_scope(), override, backend, threads._chosen, is_deterministic, definition.generation
+        switch = is_deterministic and is_deterministic()
+        return current_scope(), override, backend, threads._chosen, switch, definition.generation
 
     return circumstances
 

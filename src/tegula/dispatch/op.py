@@ -66,12 +66,10 @@ class Op:
             if not (plan := plan or lookup.afresh(self.definition, key, parts, named)):
                 return self._call_converted(arguments, named, out, kernel, expect)
         # What `run` would do, but one more frame is a tenth of a tiny call.
-        if (
-            plan.is_bare
-            and not profiling.active
-            and plan.replayer.start((result := plan.allocate(), arguments)) is None
-        ):
-            return result
+        if plan.is_bare and not profiling.active:
+            allocate, start = plan.allocate, plan.replayer.start
+            if start((result := allocate(), arguments)) is None:
+                return result
         return plan.run(arguments, named, out)
 
     def _call_converted(self, arguments: Any, named: Any, out: Any, kernel: Any, expect: Any) -> Any:
