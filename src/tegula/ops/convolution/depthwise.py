@@ -56,8 +56,11 @@ def _add_line(
         if form.first <= place <= form.last:
             value = form.load(image, (number, y, x, part), working)
         else:
-            value = form.load(image, (number, y, min(max(x, 0), image.shape[2] - 1), part), working)
-            value = ct.where(within(x, image.shape[2]), value, 0)
+            nearest = min(max(x, 0), image.shape[2] - 1)
+            value = form.load(image, (number, y, nearest, part), working)
+            # LLVM would make a branch of `where`, and spill the sums around it.
+            outside = ct.astype(-abs(x - nearest) >> 63, ct.int64 if working.bitwidth == 64 else ct.int32)
+            value = ct.bitcast(ct.bitcast(value, outside.dtype) & ~outside, working)
         totals = tuple(
             ct.fma(value, factors[own[place]], total) if place in own else total
             for own, total in zip(seen, totals, strict=True)

@@ -26,6 +26,7 @@ def _planes(
     bias: ct.Array | None,
     depth: ct.Constant[int],
     period: ct.Constant[int],
+    is_short: ct.Constant[bool],
     epilogue: ct.Constant[Epilogue],
     operands: Operands,
 ) -> None:
@@ -40,7 +41,8 @@ def _planes(
         return ct.mma(filters.astype(working), pixels.astype(working), total)
 
     epilogue.prefetch(out, operands)
-    total = summation.total(ct.cdiv(x.shape[2], depth), period, ct.zeros((rows, columns), working), add)
+    zeros = ct.zeros((rows, columns), working)
+    total = add(zeros, 0) if is_short else summation.total(ct.cdiv(x.shape[2], depth), period, zeros, add)
     if bias is not None:
         total += ct.load(bias, (group, panel), (1, rows)).astype(working).transpose()
     epilogue.store(out, total, operands)
@@ -92,4 +94,5 @@ def correlate(
     planes = _thinned(x, axes).reshape(images, groups, channels, height * width)
     arrays = planes, weight[..., 0, 0], None if bias is None else grouped(bias, 0, groups)
     period = summation.period(tile[2], channels, summation.run_length(tile[2], x))
-    _planes(ct.partition(out.array, (1, 1, *tile[:2])), *arrays, tile[2], period, *out.arguments)
+    sizes = tile[2], period, bool(0 < channels <= tile[2])
+    _planes(ct.partition(out.array, (1, 1, *tile[:2])), *arrays, *sizes, *out.arguments)
