@@ -154,16 +154,22 @@ def test_a_padded_row_and_a_very_long_one_are_refined_too(rng, depth):
     assert worst(x, quant.quantize(weight, "nf4", group_size=4 if depth == 100 else 64), "tile_int16") < 1
 
 
-def notes_of(x, weight, family=integers.INT8):
-    method = family.method(x, weight.layout, (128, 16), 32)
-    return rounding.Rounded(*method.rows(x, weight.fields)).notes
+def rounded(x, weight, width=8):
+    method = integers.INT8.method(x, weight.layout, (128, 16), 32)
+    return rounding.round_rows(x, Fields(*weight.fields), None, method.rounding, 1, width)
+
+
+def test_codes_that_are_kept_as_words_use_all_their_bits(rng):
+    x = normal(rng, 3, 64)
+    codes, steps, *_ = rounded(x, quant.quantize(normal(rng, 16, 64), "q8_0"), 16)
+    np.testing.assert_allclose(codes * steps.repeat(32, 1), x, rtol=0, atol=abs(x).max() / 60000)
 
 
 @pytest.mark.parametrize("format", ["q4_0", "nf4"])
 def test_ordinary_rows_are_left_alone_and_hard_ones_lose_only_their_spikes(rng, format):
     x, weight = with_zero_columns(rng, 40, format=format)
     x[:20, ::512], x[0] = 1, 0
-    assert notes_of(x, weight)[:, rounding.OUTLIERS].tolist() == [0] * 20 + [8] * 20
+    assert rounded(x, weight).notes[:, rounding.OUTLIERS].tolist() == [0] * 20 + [8] * 20
 
 
 @KERNELS

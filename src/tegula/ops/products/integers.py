@@ -46,7 +46,7 @@ class OnIntegers:
     def rows(self, x: Array, weight: Arrays, owners: Array | None = None) -> Arrays:
         # A tile in registers has no edge code. What its spare rows hold never reaches the output.
         multiple = self.tile[0] if self.tile[0] <= _REGISTER_ROWS else 1
-        # Where the CPU multiplies words, every panel would widen bytes again.
+        # Where the CPU multiplies words, finer codes cost nothing, and spare rows from being made anew.
         layout, width = self.rounding[:2]
         width = width if gpu.runs(x) or _takes_bytes(layout, width, this_platform()) else 16
         x = ordered(x, weight, owners)

@@ -114,10 +114,10 @@ class _Row(NamedTuple):
         """Stores a span, and gives its residues and the peak of each unit."""
         (codes, steps, sums), (layout, bits, group) = self.rounded[:3], self.rounding[:3]
         zero, factor = ct.static_eval(tables.wholes(layout, bits)[1:3])
-        groups = kept.reshape((-1, group))
+        groups, largest = kept.reshape((-1, group)), 2 ** (codes.dtype.bitwidth - 1) - 1
         # As integers, magnitudes compare in one instruction, and a NaN is the largest and so is not lost.
         peak = ct.bitcast(ct.max(ct.bitcast(groups, ct.int32) & 0x7FFFFFFF, 1, keepdims=True), ct.float32)
-        step = ct.materialize(ct.where(peak < 1e-30, 1e-30, peak) * (1 / (2 ** (bits - 1) - 1)))
+        step = ct.materialize(ct.where(peak < 1e-30, 1e-30, peak) * (1 / largest))
         # Adding this leaves the nearest integer in the low bits, with no conversion.
         anchor = 1.5 * 2**23
         anchored = ct.materialize(ct.fma(groups, ct.materialize(1 / step), anchor))
@@ -265,7 +265,7 @@ def _caution(panels: int) -> float:
 def round_rows(
     x: Array, weight: Fields[Array], owners: Array | None, rounding: Rounding, multiple: int, width: int
 ) -> Rounded:
-    """The arrays have spare rows, which nothing fills, up to a `multiple`. Codes take `width` bits."""
+    """The arrays have spare rows, which nothing fills, up to a `multiple`. Codes use all `width` bits."""
     count, depth, norms = x.shape[0], ct.cdiv(x.shape[1], UNIT) * UNIT, weight.norm
     assert norms is not None
     rows, panels = ct.cdiv(count, multiple) * multiple, int(weight.codes.shape[0] // norms.shape[0])
