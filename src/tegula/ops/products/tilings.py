@@ -13,10 +13,10 @@ from tegula.quant.layout import PANEL
 from tegula.runtime import symbolic, threads
 
 # The heights are whole register blocks.
-_TILES = ((264, 256), (264, 128), (132, 128), (1032, 64), (96, 64), (36, 64))
+_TILES = ((264, 256), (264, 128), (132, 128), (1032, 128), (1032, 64), (96, 64), (36, 64))
 # Each operand is fetched, and the right one repacked, once for each tile; these are the rows and
 # columns of multiplying that cost as much.
-_ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 3
+_ROW_OVERHEAD, _COLUMN_OVERHEAD = 16, 6
 _MANY_BLOCKS, _BRIEF_WORK = 256, 1 << 20
 _WIDTHS, _WIDTH_OVERHEAD = (1024, 768, 512, 384, 256, 128), 128
 _FEW_ROWS = 8
