@@ -24,6 +24,8 @@ from tegula.quant import PackedSpec, PackedWeight
 from tegula.quant.layout import PANEL
 from tegula.runtime.arrays import Spec
 
+_BRIEF_OUTPUTS = 64
+
 
 def check_weight(name: str, weight: Any, x: Any) -> None:
     """A weight is packed, or has the dtype of `x`, or is a half beside float32."""
@@ -149,7 +151,8 @@ def _linear(
     operands: Operands,
 ) -> None:
     method.require(rows, weight)
-    if method.tile[0] > PROMPT_ROWS:
+    # A brief block would wait for its store, if another core last read those cache lines.
+    if method.tile[0] > PROMPT_ROWS or math.prod(out.tile_shape) <= _BRIEF_OUTPUTS:
         epilogue.prefetch(out, operands)
     product = method.multiply(rows, weight, out.index[0], out.index[1], None)
     if bias is not None:

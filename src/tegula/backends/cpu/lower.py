@@ -237,9 +237,11 @@ class _Statements:
             Span(size, line if stride in (1, -1) else 1)
             for size, stride in zip(window.shape, window.strides, strict=True)
         ]
-        self.tiles.visit(
-            spans, lambda starts, _: memory.prefetch(window.address(starts)), cost=1, split=False
+        to_write = effects.origins(kernel := self.tiles.plan.kernel, op.memory) <= effects.written_memory(
+            kernel
         )
+        fetch = functools.partial(memory.prefetch, to_write=to_write)
+        self.tiles.visit(spans, lambda starts, _: fetch(window.address(starts)), cost=1, split=False)
 
     def _scatter(self, op: Op) -> None:
         def write(indices: Indices, value: Val) -> None:

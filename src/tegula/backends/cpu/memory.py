@@ -191,11 +191,11 @@ def scatter(pointers: Val, mask: Val, value: Val) -> None:
         code.call(f"llvm.masked.scatter.{value.ty.suffix}.{pointers.ty.suffix}", None, value, pointers, mask)
 
 
-def prefetch(pointer: Val, level: int = 1) -> None:
+def prefetch(pointer: Val, level: int = 1, *, to_write: bool = False) -> None:
     """Asks for a line to be brought into the first- or second-level cache."""
     code = pointer.code
-    read, locality, data = (code.const(flag, I32) for flag in (0, 4 - level, 1))
-    code.call("llvm.prefetch.p0", None, pointer, read, locality, data)
+    intent, locality, data = (code.const(flag, I32) for flag in (int(to_write), 4 - level, 1))
+    code.call("llvm.prefetch.p0", None, pointer, intent, locality, data)
 
 
 def _copy_lanes(source: Val, destination: Val, count: Val, element: Ty) -> None:

@@ -85,11 +85,8 @@ class OnIntegers:
         totals = joined(totals) if terms == 2 else totals
         total = ct.cat(totals, 0) if folds > 1 else totals[0]
         energies = rounding.energies_of(total, ct.load(rounded.notes, (row, rounding.GAIN), (height, 1)))
-        if height > 1:
-            ct.store(rounded.energies, (row, column), energies)
-        for fold in ct.static_iter(range(folds if height == 1 else 0)):
-            own = energies.extract((fold, 0), (1, 1))
-            ct.store(rounded.energies, (row, column + fold * apart), own, check_bounds=False)
+        # Only their sum counts. Side by side, a thread's share no cache line with another's.
+        ct.store(rounded.energies, (row, column), energies.reshape((height, folds)), check_bounds=height > 1)
         return total
 
     def _starts(self, rounded: Rounded, fields: Any, row: Any, panel: Any, apart: Any) -> summation.Tiles:
