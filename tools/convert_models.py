@@ -6,8 +6,8 @@ It makes what is missing, and prints each path. The folder is `TEST_MODELS_DIR`,
 user's cache folder. The converters go into a venv there, which borrows this environment's torch.
 The files named `random-*` are for timing; see `random_models.py`.
 
-Five more names serve tests. `llama-source` is llama.cpp's source folder, and `llama-python`, `mlx-python`,
-`gptq-python` and `lm-eval-python` are Pythons that import `llama_cpp`, `mlx_lm`, `gptqmodel` and `lm_eval`.
+More names serve tests. `llama-source` is llama.cpp's source folder. `llama-python`, `mlx-python`,
+`gptq-python`, `lm-eval-python` and `ray-python` are Pythons that have those libraries.
 """
 
 import argparse
@@ -151,6 +151,7 @@ PEERS = {
     "mlx-python": lambda: python_with(RECIPES["smol135-mlx4"][1]),
     "gptq-python": gptq_python,
     "lm-eval-python": lambda: python_with(["lm_eval[api,hf]==0.4.13"], FOLDER / "lm-eval"),
+    "ray-python": lambda: python_with(["ray[serve]~=2.61"], FOLDER / "ray"),
 }
 
 

@@ -1,16 +1,16 @@
 """`tegula chat` on a terminal and `tegula serve`, in processes of their own."""
 
+import json
 import os
-import runpy
 import signal
+import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
 from llm import serving, tiny
+from llm.test_real_text import tool
 
-import tegula
 from tegula import llm
 
 pytestmark = pytest.mark.full
@@ -71,16 +71,12 @@ def test_sigterm_drains_and_the_log_holds_no_prompt(folder):
     assert "200 in" in log and "sky" not in log and "s3cret" not in log
 
 
-def test_a_replica_of_the_ray_serve_example_answers(folder, monkeypatch):
-    """Ray is imitated: whenever it starts, it asks the clouds' metadata addresses where it runs."""
-    serve = types.SimpleNamespace(
-        ingress=lambda builder: lambda: builder,
-        deployment=lambda **_: lambda builder: types.SimpleNamespace(bind=builder),
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can give Ray a network of its own")
+def test_the_ray_serve_example_answers(folder, need, tmp_path):
+    # Ray's processes end with their namespace.
+    apart = [need.program("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    script = [tool("ray-python"), Path(__file__).with_name("ray_answers.py"), folder, json.dumps(HELLO)]
+    subprocess.run([*apart, *script, tmp_path / "answers"], check=True, timeout=600)
+    assert (
+        json.loads((tmp_path / "answers").read_text()) == ["".join(llm.load(folder).generate(HELLO, 9))] * 8
     )
-    monkeypatch.setitem(sys.modules, "ray", types.SimpleNamespace(serve=serve))
-    monkeypatch.setenv("TEGULA_API_KEY", "s3cret")
-    build = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_serve.py"))["build"]
-    with serving.running(build({"model": str(folder), "threads": tegula.get_num_threads()})) as url:
-        completions = serving.client_of(url, "s3cret").chat.completions
-        answer = completions.create(model=str(folder), messages=HELLO, max_tokens=9, temperature=0)
-    assert answer.choices[0].message.content == "".join(llm.load(folder).generate(HELLO, 9))
