@@ -82,8 +82,12 @@ def _erf_tail(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
 
 
-def _log_erfc(past_one: float) -> float:
-    return math.log(math.erfc(past_one + 1))
+@functools.cache
+def _log2_erfc_fit() -> list[float]:
+    """From 1 to 4, as a polynomial in x - 1. An error counts less where there is little to take from 1."""
+    past_one = np.linspace(0, 3, 1000)
+    rest = np.array([math.erfc(1 + x) for x in past_one])
+    return list(polynomial.polyfit(past_one, np.log2(rest), 6, w=rest))
 
 
 @functools.cache
@@ -100,7 +104,7 @@ def _erf(x: E) -> E:
     size, square, slope = x.abs(), x * x, 2 / math.sqrt(math.pi)
     if x.dtype is float32:
         near = size.fma(square.polynomial(fit(_erf_tail, 0.0, 1.0, 6)), size)
-        rest = exp((size.at_most(4) - 1).polynomial(fit(_log_erfc, 0.0, 3.0, 8)))
+        rest = exponentials.exp2_flush((size.at_most(4) - 1).polynomial(_log2_erfc_fit()))
     else:
         series = (slope * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(1, 19))
         near = size.fma(square.polynomial([slope - 1, *series]), size)

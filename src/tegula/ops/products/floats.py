@@ -20,7 +20,7 @@ from tegula.quant.weight import DENSE_PANELS
 _DOT_PRODUCT_ROWS, _FEW_ROWS, _FOLDS = 16, 8, 8
 _STREAMING_ROWS = (16, 48)
 # So few panels need no copy, and a block's rows stay in the second-level cache for the next.
-_PACKED_TILES = ((132, 64), (48, 64))
+_PACKED_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,11 @@ def _packed_configs(shape: ProductShape, platform: Platform) -> list[Config]:
     elif shape.rows <= _STREAMING_ROWS[-1] or len(shape.weight.shape) > 2:
         shapes = [(next((rows for rows in _STREAMING_ROWS if rows >= shape.rows), 96), widest)]
     else:
-        shapes = tilings.by_finishing_time(_PACKED_TILES, shape.rows, shape.columns, 1)
+        # A taller tile would round this common length up to whole register blocks.
+        tallest = 128 if shape.rows <= 128 else 132
+        shapes = tilings.by_finishing_time(
+            ((tallest, _PACKED_WIDTH), (48, _PACKED_WIDTH)), shape.rows, shape.columns, 1
+        )
     spans = dict.fromkeys(tiles.span_for(None, shape.padded_depth, limit) for limit in (384, 192))
     return [{"tile": tile, "span": span} for tile in shapes for span in spans]
 
