@@ -4,10 +4,9 @@ make bench && cp build/bench/performance.json docs/ && python tools/performance_
 """
 
 import re
-import statistics
 from pathlib import Path
 
-from tegula.bench import record
+from tegula.bench import record, report
 from tegula.runtime.timing import duration
 
 ROOT = Path(__file__).parents[1]
@@ -87,14 +86,13 @@ def table(titles, rows):
 def figures(measured):
     """For each page, the text between its markers."""
     rows, machine, groups = rows_of(measured), measured.machine, measured.groups.values()
-    versions = dict.fromkeys(f"{name} {x}" for group in groups for name, x in group.versions.items())
-    bandwidth = statistics.median(group.limits.read_bytes_per_second for group in groups)
-    peak = statistics.median(group.limits.float32_flops_per_second for group in groups)
+    limits = report.typical_limits(measured)
+    bandwidth, peak = limits.read_bytes_per_second, limits.float32_flops_per_second
     full = [
         f"Measured on {max(group.date for group in groups)}, on {machine.threads} threads of an "
         f"{machine.cpu} ({machine.model}) that reads {bandwidth / 1e9:.0f} GB/s and peaks at "
         f"{peak / 1e9:.0f} GFLOP/s.\n"
-        f"{', '.join(versions)}.\n"
+        f"{report.versions(measured)}.\n"
     ]
     for floor, labels in FLOORS.items():
         own = ((label, rows[label]) for label in labels.values())

@@ -38,7 +38,7 @@ def write(results: Path) -> list[Path]:
         if any(shown.values()):
             pictures[kind] = plots.ratios(shown, caption)
     if points := {name: placed for name, x in (main | other).items() if (placed := _placed(x))}:
-        pictures["roofline"] = plots.roofline(points, _typical_limits(measured), caption)
+        pictures["roofline"] = plots.roofline(points, typical_limits(measured), caption)
     paths = {kind: results.with_name(f"{results.stem}-{kind}.png") for kind in pictures}
     for kind, path in paths.items():
         disk.write_atomically(path, pictures[kind])
@@ -55,15 +55,14 @@ def figures(measured: BenchRecord, pictures: Mapping[str, Path]) -> str:
         return "\nNothing is measured yet.\n\n"
     judged = [x for group in groups.values() for x in group.results if x.target is not None]
     missed = [x for x in judged if not x.met]
-    versions = dict.fromkeys(f"{name} {x}" for group in groups.values() for name, x in group.versions.items())
-    limits = _typical_limits(measured)
+    limits = typical_limits(measured)
     blocks = [
         "## Results",
         f"{len(judged) - len(missed)} of {len(judged)} targets are met.",
         *picture("ratios", "The peer's time over ours, for each main target"),
         *(["These are missed:", _table(missed)] if missed else []),
         "### The machine",
-        _escaped(f"{measured.machine}. {', '.join(versions)}."),
+        _escaped(f"{measured.machine}. {versions(measured)}."),
         f"It read {limits.read_bytes_per_second / 1e9:.1f} GB/s from memory, and peaked at "
         f"{limits.float32_flops_per_second / 1e9:.0f} GFLOP/s in float32 and "
         f"{limits.integer_ops_per_second / 1e9:.0f} GOP/s on bytes by nibbles.",
@@ -103,7 +102,12 @@ def _placed(results: Sequence[Result]) -> list[Result]:
     return [x for result in results for x in (result, *result.parts) if x.flops and x.nbytes]
 
 
-def _typical_limits(measured: BenchRecord) -> Limits:
+def versions(measured: BenchRecord) -> str:
+    pairs = (pair for group in _ordered(measured).values() for pair in group.versions.items())
+    return ", ".join(dict.fromkeys(map(" ".join, pairs)))
+
+
+def typical_limits(measured: BenchRecord) -> Limits:
     """They are measured after each group."""
     rows = (vars(group.limits).values() for group in measured.groups.values())
     return Limits(*map(statistics.median, zip(*rows, strict=True)))
