@@ -36,7 +36,8 @@ CALLS = {
 def test_new_sizes_are_not_selected_for_and_give_the_bits_of_a_first_call(name, selections):
     op, counts = getattr(ops, name), range(225, 256)
     op.definition.invalidate()
-    results = [op(*CALLS[name](n)) for n in counts]
+    calls = [CALLS[name](n) for n in counts]  # A plan lasts only as long as its packed weight.
+    results = [op(*arguments) for arguments in calls]
     assert len(selections) <= 3
     assert list(op.definition.plans.values())[-1].replayer.programs
     for n, result in zip(counts, results, strict=True):
