@@ -237,9 +237,8 @@ class _Statements:
             Span(size, line if stride in (1, -1) else 1)
             for size, stride in zip(window.shape, window.strides, strict=True)
         ]
-        to_write = effects.origins(kernel := self.tiles.plan.kernel, op.memory) <= effects.written_memory(
-            kernel
-        )
+        kernel = self.tiles.plan.kernel
+        to_write = effects.origins(kernel, op.memory) <= effects.written_memory(kernel)
         fetch = functools.partial(memory.prefetch, to_write=to_write)
         self.tiles.visit(spans, lambda starts, _: fetch(window.address(starts)), cost=1, split=False)
 

@@ -136,7 +136,7 @@ def weighted(blocks: KeyBlocks, weights: ct.Tile, block: Any, soon: NextBlock) -
         own = blocks.v.slice(0, page, page + 1).slice(2, blocks.head, blocks.head + 1)
         own = own.slice(1, index * shape.piece, min(existing, (index + 1) * shape.piece))
         for strip in range(strips):
-            total = ct.extract(whole, (0, strip), (height, width)) + 0
+            total = ct.extract(whole, (0, strip), (height, width)) + 0  # A copy can stay in registers.
             for step in range(own.shape[1].astype(ct.int64) // STEP):
                 total = added(total, own, at, strip, step, True)
                 soon.advance(1, (at * strips + strip) * steps + step, pieces * strips * steps)

@@ -85,7 +85,7 @@ class OnIntegers:
         totals = joined(totals) if terms == 2 else totals
         total = ct.cat(totals, 0) if folds > 1 else totals[0]
         energies = rounding.energies_of(total, ct.load(rounded.notes, (row, rounding.GAIN), (height, 1)))
-        # Only their sum counts. Side by side, a thread's share no cache line with another's.
+        # Only their sum counts. A block's lie side by side, so threads seldom share a cache line.
         ct.store(rounded.energies, (row, column), energies.reshape((height, folds)), check_bounds=height > 1)
         return total
 
