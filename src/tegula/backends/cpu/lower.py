@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -107,25 +106,6 @@ def _trip_count(start: Val, stop: Val, step: Val) -> Val:
     return ((low < high) & step.ne(0)).select(iterations, 0).to(I64)
 
 
-def _prefetches_before_products(block: Block) -> set[Op]:
-    """Those that the next product, or the last iteration of a loop of products, spreads over its work."""
-    found, product = set(), None
-    for op in reversed(block.ops):
-        inner = [op, *(each for region in op.regions for each in region.walk())]
-        if first := next((each for each in inner if each.kind in ir.PRODUCTS), None):
-            product = first if op is first or op.kind == "for" else None
-        elif op.kind == "prefetch" and product and _spreads(product, op):
-            found.add(op)
-    return found
-
-
-def _spreads(product: Op, prefetch: Op) -> bool:
-    is_tall = product.x.shape[-2] >= integer_mma.TALL
-    if integer_mma.applies(product):
-        return is_tall
-    return product.kind == "mma" and (is_tall or math.prod(prefetch.attrs["shape"]) == product.result.size)
-
-
 def _iteration_work(loop: Op) -> int:
     return min(effects.work_of(loop.regions[0]) + 1, _WORK_BETWEEN_POLLS)
 
@@ -153,7 +133,7 @@ class _Statements:
         self.run(kernel.entry)
 
     def run(self, block: Block) -> None:
-        self._deferred |= _prefetches_before_products(block)
+        self._deferred |= streams.left_to_products(block)
         self._measure_masks(block)
         accesses = streams.streams_in(self.tiles.plan, block)
         for op in block.ops:
@@ -237,8 +217,7 @@ class _Statements:
             Span(size, line if stride in (1, -1) else 1)
             for size, stride in zip(window.shape, window.strides, strict=True)
         ]
-        kernel = self.tiles.plan.kernel
-        to_write = effects.origins(kernel, op.memory) <= effects.written_memory(kernel)
+        to_write = effects.origins(self.tiles.plan.kernel, op.memory) <= self.tiles.plan.written
         fetch = functools.partial(memory.prefetch, to_write=to_write)
         self.tiles.visit(spans, lambda starts, _: fetch(window.address(starts)), cost=1, split=False)
 

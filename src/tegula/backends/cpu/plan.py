@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tegula.backends.cpu.masks import MaskExtents
 from tegula.backends.cpu.padding import padded_reductions
-from tegula.compiler import ir, semantics
+from tegula.compiler import effects, ir, semantics
 from tegula.compiler.demand import Demand
 from tegula.compiler.fusion import FusionPlan, Reader, Thresholds
 from tegula.compiler.ir import Block, Op, Value
@@ -32,6 +32,7 @@ class StoragePlan(FusionPlan):
     def __init__(self, kernel: ir.KernelIR) -> None:
         super().__init__(kernel, kernel.entry, kernel.guard, kernel.body)
         self._store_endangered_loads()
+        self.written = effects.written_memory(kernel)
         self.takes_over: dict[Value, Value] = {}
         self._share_memory()
         self.paddings = padded_reductions(self, overwritten=set(self.takes_over.values()))

@@ -42,7 +42,7 @@ def reusable_loads(plan: StoragePlan) -> dict[Op, Op]:
             y = y.source
         is_small = _FEWEST_ROWS <= op.result.shape[0] <= _MOST_ROWS and _bytes(op.y) <= _LARGEST_TILE_BYTES
         if is_small and loop and loop.kind == "for" and y.op and y.kind == "load" and plan.is_fused(y):
-            is_constant = not effects.origins(kernel, y.memory) & effects.written_memory(kernel)
+            is_constant = not effects.origins(kernel, y.memory) & plan.written
             if is_constant and 2 * len(y.shape) + 3 <= _KEY_WORDS:
                 found[op] = y.op
     return found

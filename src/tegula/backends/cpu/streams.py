@@ -1,11 +1,15 @@
-"""Chooses the loops during which a kernel of rows fetches its next ones.
+"""Chooses the loops during which a kernel fetches what it needs next.
 
 A softmax or a norm reads a row, computes on it, and writes it, and memory idles in the middle. So its loops
-prefetch, element for element, the rows that the next block or iteration reads and writes.
+prefetch, element for element, the rows that the next block or iteration reads and writes. A kernel's own
+prefetches are left to a product that follows, if that is long enough to hide them.
 """
 
 from __future__ import annotations
 
+import math
+
+from tegula.backends.cpu import integer_mma, lookahead
 from tegula.backends.cpu.plan import StoragePlan
 from tegula.compiler import ir
 from tegula.compiler.ir import Block, Op, Value
@@ -27,6 +31,26 @@ def streams_in(plan: StoragePlan, block: Block) -> dict[Op, list[Op]]:
             if len(alike) > 1:
                 found[min(alike, key=lambda op: (len(found[op]) + 1) / costs[op])].append(access)
     return found
+
+
+def left_to_products(block: Block) -> set[Op]:
+    """The prefetches that the next product, or the last iteration of a loop of products, spreads out."""
+    found, product = set(), None
+    for op in reversed(block.ops):
+        inner = [op, *(each for region in op.regions for each in region.walk())]
+        if first := next((each for each in inner if each.kind in ir.PRODUCTS), None):
+            product = first if op is first or op.kind == "for" else None
+        elif op.kind == "prefetch" and product and _hides(product, op):
+            found.add(op)
+    return found
+
+
+def _hides(product: Op, prefetch: Op) -> bool:
+    rows, depth = product.x.shape[-2:]
+    if integer_mma.applies(product):
+        return rows >= integer_mma.TALL
+    is_alike = math.prod(prefetch.attrs["shape"]) == product.result.size
+    return product.kind == "mma" and depth >= lookahead.STEPS and (rows >= integer_mma.TALL or is_alike)
 
 
 def tile_of(access: Op) -> Value:

@@ -1,8 +1,9 @@
 """The gated delta rule of Qwen3-Next: a memory that decays, and corrects what it holds for each key."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from tegula.dispatch import Call, Code, Cost, InvalidCall, Platform, Problem, Sa
 from tegula.ops import contracts, gpu
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import states
+from tegula.ops.summation import Tiles
 
 FEATURES = ("grouped_heads", "channel_gates")
 _MOST_COLUMNS = 128
+_Q, _K, _V, _G, _BETA = range(5)
 
 
 def formula(
@@ -108,16 +111,36 @@ def sizes_of(
     return {"H": heads, "Dk": size, "Dv": value_size}, features
 
 
-def _step(
-    state: ct.Tile, q: ct.Tile, k: ct.Tile, v: ct.Tile, g: ct.Tile, beta: ct.Tile
-) -> tuple[ct.Tile, ct.Tile]:
-    """The query too reads the old state, so that one pass over it serves both, and the other updates it."""
-    k, decay = ct.materialize(k), ct.materialize(ct.exp(g))
-    recalled = ct.mma(ct.cat((k * decay, q * decay), 0), state, ct.zeros((2, v.shape[1]), v.dtype))
-    for_key, for_query = (ct.extract(recalled, (row, 0), v.shape) for row in range(2))
-    change = ct.materialize(beta * (v - for_key))
-    y = ct.materialize(ct.fma(ct.sum(q * k), change, for_query))
-    return ct.mma(k.transpose(), change, state * decay.transpose()), y
+def _recall(state: ct.Tile, sums: Tiles, k: ct.Tile, decay: ct.Tile) -> tuple[ct.Tile, Tiles]:
+    """Decays the state, and adds what it then holds for the key."""
+    state = ct.materialize(state * decay.transpose())
+    return state, (ct.mma(k, state, sums[0]),)
+
+
+def _update(change: ct.Tile, state: ct.Tile, sums: Tiles, q: ct.Tile, k: ct.Tile, *later: ct.Tile) -> Any:
+    """Ends a step, and begins the next while the rows are at hand."""
+    state = ct.materialize(ct.fma(k.transpose(), change, state))
+    decayed, recalled = _recall(state, sums[1:], *later)
+    return decayed, (ct.mma(q, state, sums[0]), *recalled)
+
+
+def _steps(state: ct.Tile, count: Any, read: Callable[[Any, int], ct.Tile], write: Any, rows: int) -> ct.Tile:
+    def key_and_decay(step: Any) -> Tiles:
+        """After the last step the state is left as it is."""
+        decay = ct.where(step < count, ct.exp(read(min(step, count - 1), _G)), 1)
+        return ct.materialize(read(min(step, count - 1), _K)), ct.materialize(decay)
+
+    if count > 0:
+        zeros, (k, decay) = ct.zeros((1, state.shape[1]), state.dtype), key_and_decay(0)
+        state, (recalled,) = states.sweep(state, rows, (zeros,), _recall, k, decay)
+        for step in range(count):
+            change = ct.materialize(read(step, _BETA) * (read(step, _V) - recalled))
+            vectors = ct.materialize(read(step, _Q)), k, *key_and_decay(step + 1)
+            update = functools.partial(_update, change)
+            state, (y, recalled) = states.sweep(state, rows, (zeros, zeros), update, *vectors)
+            write(step, y)
+            k = vectors[2]
+    return state
 
 
 def _inverse(lower: ct.Tile) -> ct.Tile:
@@ -152,7 +175,7 @@ def _chunk(
 
 
 def advance(
-    y: ct.Array, inputs: Any, state: ct.Tile, index: tuple[Any, Any, Any], scale: ct.Tile, steps: int
+    y: ct.Array, inputs: Any, state: ct.Tile, index: tuple[Any, ...], scale: ct.Tile, steps: int, rows: int
 ) -> ct.Tile:
     """Takes some columns of one head's state through all the steps, so many at a time."""
     (q, k, v, g, beta), (batch, head, part), (size, columns) = inputs, index, state.shape
@@ -160,16 +183,21 @@ def advance(
     shared, working = head // (v.shape[2] // q.shape[2]), state.dtype
     sources = [(q, shared, size, 0), (k, shared, size, 0), (v, head, columns, part)]
     sources = [*sources, (g, head, size if g.ndim == 4 else 1, 0), (beta, head, 1, 0)]
+
+    def read(turn: Any, which: int) -> ct.Tile:
+        x, own, width, at = sources[which]
+        return states.steps_of(x, batch, turn, own, (steps, width), at).astype(working)
+
+    def write(turn: Any, outputs: ct.Tile) -> None:
+        scaled = outputs * scale.astype(working)
+        ct.store(y, (batch, turn, head, part), scaled.astype(y.dtype)[None, :, None])
+
+    if steps == 1:
+        return _steps(state, v.shape[1], read, write, rows)
     for turn in range(ct.cdiv(v.shape[1], steps)):
-        tiles = [
-            states.steps_of(x, batch, turn, own, (steps, width), at).astype(working)
-            for x, own, width, at in sources
-        ]
-        gates = [ct.materialize(each) for each in tiles[3:]]
-        state, outputs = (_step if steps == 1 else _chunk)(state, *tiles[:3], *gates)
-        ct.store(
-            y, (batch, turn, head, part), (outputs * scale.astype(working)).astype(y.dtype)[None, :, None]
-        )
+        gates = [ct.materialize(read(turn, each)) for each in (_G, _BETA)]
+        state, outputs = _chunk(state, *[read(turn, each) for each in (_Q, _K, _V)], *gates)
+        write(turn, outputs)
     return state
 
 
@@ -182,8 +210,8 @@ def _scan(
     scale: ct.ScalarFloat64[ct.Tile],
     settings: ct.Constant[Any],
 ) -> None:
-    (batch, head, _, part), (steps, working) = new.index, settings
-    state = advance(y, inputs, states.initial(old, new, working), (batch, head, part), scale, steps)
+    (batch, head, _, part), (steps, rows, working) = new.index, settings
+    state = advance(y, inputs, states.initial(old, new, working), (batch, head, part), scale, steps, rows)
     new.store(state.astype(new.dtype))
 
 
@@ -210,4 +238,4 @@ def _run(
 ) -> None:
     size = q.shape[3]
     new, factor = ct.partition(out[1], (1, 1, size, columns)), float(size**-0.5 if scale is None else scale)
-    _scan(out[0], new, (q, k, v, g, beta), state, factor, (steps, working))
+    _scan(out[0], new, (q, k, v, g, beta), state, factor, (steps, states.sweep_rows(q, size), working))

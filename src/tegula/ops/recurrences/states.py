@@ -10,8 +10,9 @@ import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, InvalidCall, Op, Precision, Problem
 from tegula.errors import ArgumentError
-from tegula.ops import contracts, loading, tile_kernel
+from tegula.ops import contracts, gpu, loading, tile_kernel
 from tegula.ops.contracts import FLOATS
+from tegula.ops.summation import Tiles
 from tegula.runtime import safety
 from tegula.runtime.arrays import Spec
 
@@ -113,6 +114,26 @@ def steps_of(
     if array.ndim == 3:
         return loading.matrix(array, (batch, turn, head), shape, (1, 2))
     return loading.matrix(array, (batch, turn, head, part), shape, (1, 3))
+
+
+def sweep_rows(like: Array, size: int) -> int:
+    """A CPU keeps one row of a state in registers between its uses, and a GPU all of them."""
+    return size if gpu.runs(like) else 1
+
+
+def sweep(
+    state: ct.Tile, rows: int, sums: Tiles, update: Callable[..., tuple[ct.Tile, Tiles]], *vectors: ct.Tile
+) -> tuple[ct.Tile, Tiles]:
+    """One pass over a state, so many rows at a time.
+
+    `update` takes those rows, the sums, and their elements of each vector `[1, size]`, or all of a `[1, 1]`.
+    It gives the new rows and sums.
+    """
+    for at in range(state.shape[0] // rows):
+        parts = [x if x.shape[1] == 1 else ct.extract(x, (0, at), (1, rows)) for x in vectors]
+        own, sums = update(ct.extract(state, (at, 0), (rows, state.shape[1])), sums, *parts)
+        state = ct.insert(state, (at, 0), own)
+    return state, sums
 
 
 def decays(logarithms: ct.Tile) -> tuple[ct.Tile, ct.Tile]:

@@ -13,7 +13,8 @@ from tegula.dispatch.formulas import in_float64
 from tegula.ops import activations, contracts, gpu, loading
 from tegula.ops.contracts import FLOATS
 from tegula.ops.recurrences import causal_conv1d, gated_delta_rule, pools, selective_scan, ssd_scan
-from tegula.ops.recurrences.states import AHEAD, TRITON_PART
+from tegula.ops.recurrences.states import AHEAD, TRITON_PART, sweep, sweep_rows
+from tegula.ops.summation import Tiles
 
 _CHANNELS = 256
 
@@ -188,12 +189,12 @@ def _delta(
     indices: ct.Unspecialized[Any],
     scale: ct.ScalarFloat64[ct.Tile],
     shape: ct.Constant[Any],
+    swept: ct.Constant[int],
 ) -> None:
     own, head, part = pools.own_sequence(indices), ct.bid(1), ct.bid(2)
     state, rows = own.state(states, (head, 0, part), shape), [own.rows(x) for x in inputs]
-    own.keep(
-        states, (head, 0, part), gated_delta_rule.advance(own.rows(y), rows, state, (0, head, part), scale, 1)
-    )
+    state = gated_delta_rule.advance(own.rows(y), rows, state, (0, head, part), scale, 1, swept)
+    own.keep(states, (head, 0, part), state)
 
 
 @pools.register(varlen_gated_delta_rule, features=gated_delta_rule.FEATURES, configs=_configs)
@@ -214,7 +215,15 @@ def _run_delta(
 ) -> None:
     size, inputs = q.shape[2], pools.batched(q, k, v, g, beta)
     factor = float(size**-0.5 if scale is None else scale)
-    arguments = out[None], states, inputs, (starts, slots, sources), factor, (size, columns)
+    arguments = (
+        out[None],
+        states,
+        inputs,
+        (starts, slots, sources),
+        factor,
+        (size, columns),
+        sweep_rows(q, size),
+    )
     ct.launch(None, (slots.shape[0], v.shape[1], ct.cdiv(v.shape[2], columns)), _delta, arguments)
 
 
@@ -275,27 +284,31 @@ def varlen_ssd_scan(
     return pools.problem(sizes, x, (sizes["H"], sizes["S"], sizes["P"]), states, starts, slots, sources)
 
 
-def _transposed_step(
-    state: ct.Tile, amounts: ct.Tile, logarithms: ct.Tile, b: ct.Tile, c: ct.Tile
-) -> tuple[ct.Tile, ct.Tile]:
-    """The result reads the old state, so that the new one can take its memory."""
-    decay, recalled = ct.exp(logarithms.reshape(())), ct.mma(c, state, ct.zeros(amounts.shape, state.dtype))
-    y = ct.materialize(ct.fma(ct.sum(c * b), amounts, recalled * decay))
-    return ct.mma(b.transpose(), amounts, state * decay), y
-
-
 @ct.kernel
 def _ssd(
-    y: ct.Array, states: ct.Array, inputs: Any, indices: ct.Unspecialized[Any], shape: ct.Constant[Any]
+    y: ct.Array,
+    states: ct.Array,
+    inputs: Any,
+    indices: ct.Unspecialized[Any],
+    shape: ct.Constant[Any],
+    swept: ct.Constant[int],
 ) -> None:
+    def step(state: ct.Tile, amounts: ct.Tile, logarithms: ct.Tile, *vectors: ct.Tile) -> Tiles:
+        decay = ct.materialize(ct.exp(logarithms.reshape(())))
+
+        def update(own: ct.Tile, sums: Tiles, b: ct.Tile, c: ct.Tile) -> tuple[ct.Tile, Tiles]:
+            own = ct.materialize(ct.fma(b.transpose(), amounts, own * decay))
+            return own, (ct.mma(c, own, sums[0]),)
+
+        state, (y,) = sweep(state, swept, (ct.zeros(amounts.shape, state.dtype),), update, *vectors)
+        return state, y
+
     own, head, part, (x, dt, b, c, a, d) = pools.own_sequence(indices), ct.bid(1), ct.bid(2), inputs
     state, rows = (
         own.state(states, (head, 0, part), shape),
         (own.rows(x), own.rows(dt), a, own.rows(b), own.rows(c), d),
     )
-    state = ssd_scan.advance(
-        own.rows(y), rows, state, (0, head, part), (1, shape[1], shape[0]), _transposed_step
-    )
+    state = ssd_scan.advance(own.rows(y), rows, state, (0, head, part), (1, shape[1], shape[0]), step)
     own.keep(states, (head, 0, part), state)
 
 
@@ -316,7 +329,14 @@ def _run_ssd(
     columns: int,
 ) -> None:
     inputs = *pools.batched(x, dt, b, c), a, d
-    arguments = out[None], states, inputs, (starts, slots, sources), (b.shape[2], columns)
+    arguments = (
+        out[None],
+        states,
+        inputs,
+        (starts, slots, sources),
+        (b.shape[2], columns),
+        sweep_rows(x, b.shape[2]),
+    )
     ct.launch(None, (slots.shape[0], x.shape[1], ct.cdiv(x.shape[2], columns)), _ssd, arguments)
 
 
