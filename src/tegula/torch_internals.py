@@ -32,16 +32,18 @@ PATHS = {
     "is_from_module_state": "torch._dynamo.source:is_from_unspecialized_param_buffer_source",
     "is_function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
-    "is_profiling": "torch._C._autograd:_profiler_enabled",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "numpy": "torch._numpy",
+    "profiler_globals": "torch.autograd.profiler:__dict__",
     "to_dlpack": "torch._C:_to_dlpack_versioned",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
 }
+IS_PROFILING = "_is_profiler_enabled"
+"""Among `profiler_globals`. Asking C++ would cost a tenth of a launch."""
 THREAD_COUNT_SYMBOL = "_ZN2at15get_num_threadsEv"
 """`at::get_num_threads()`, which also applies torch's setting to a new thread."""
 CONVOLUTION_METHOD, TRANSPOSED_CONVOLUTION_METHOD = "_conv_forward", "_output_padding"

@@ -33,6 +33,7 @@ from tegula.runtime.arrays import Partitioned, Spec, is_array, is_torch
 from tegula.runtime.native import arguments as native_arguments
 from tegula.runtime.signature import Binding, Mode, Signature
 from tegula.runtime.specialization import Specialization, Trace
+from tegula.torch_internals import IS_PROFILING
 
 # Constants that are objects are probed by identity, so fresh but equal ones could pile up.
 _MAX_PROBES = 512
@@ -91,7 +92,7 @@ class Launcher(abc.ABC):
             arguments = tuple(self._positional(arguments, named))
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             self._record_for_torch(None, arguments)
-        elif observers.active or (torch and torch_internals.is_profiling()):
+        elif observers.active or (torch and torch_internals.profiler_globals[IS_PROFILING]):
             self._run_observed(None, arguments)
         elif (outcome := _native_launch(self._probes, self._native_modes, None, arguments)) is not None:
             self._finish(outcome, None, arguments)
@@ -99,7 +100,7 @@ class Launcher(abc.ABC):
     def run(self, grid: Any, arguments: Sequence[Any]) -> None:
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             self._record_for_torch(grid, arguments)
-        elif observers.active or (torch and torch_internals.is_profiling()):
+        elif observers.active or (torch and torch_internals.profiler_globals[IS_PROFILING]):
             self._run_observed(grid, arguments)
         elif (outcome := _native_launch(self._probes, self._native_modes, grid, arguments)) is not None:
             self._finish(outcome, grid, arguments)

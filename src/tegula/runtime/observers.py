@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tegula import torch_internals
+from tegula.torch_internals import IS_PROFILING
 
 if TYPE_CHECKING:
     from tegula.runtime.launcher import Launcher
@@ -40,6 +41,6 @@ def around(launch: Launch) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for observer in tuple(active):
             stack.enter_context(observer(launch))
-        if (torch := sys.modules.get("torch")) and torch_internals.is_profiling():
+        if (torch := sys.modules.get("torch")) and torch_internals.profiler_globals[IS_PROFILING]:
             stack.enter_context(torch.profiler.record_function(launch.kernel.name))
         yield
