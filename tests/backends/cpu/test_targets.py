@@ -29,7 +29,7 @@ NIBBLES = {
     "skylake-avx512": ("vpmaddubsw.*zmm", 6 * 2 * 8),
     "cascadelake": ("vpdpbusd.*zmm", 6 * 2 * 8),
     "cortex-a72": (r"sm(ull|lal)2?\s.*\.8h", 4 * 2 * 8 * 2),
-    "neoverse-n1": (r"sdot.*\[\d\]", 4 * 4 * 8),
+    "neoverse-n1": (r"sdot.*\[\d\]", 6 * 2 * 8),
     "neoverse-v2": ("smmla", 2 * 8 * 4),
 }
 # For int16 by nibbles, and for a table of bytes.

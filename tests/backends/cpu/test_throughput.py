@@ -60,19 +60,17 @@ def busiest_loop(assembly, instruction):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
-    ("cpu", "kind", "instruction", "ceiling"),
+    ("cpu", "kind", "instruction", "share"),
     [
-        ("znver4", "q4_0", "vpdpbusd", 1),
-        ("znver4", "f32", "vfmadd231ps", 1),
-        ("neoverse-v2", "f32", "fmla", 1),
-        ("neoverse-v2", "bf16", "bfmmla", 1),
-        # Scaling a group's sums takes three more instructions, which on Arm need the same pipes.
-        ("neoverse-v2", "q4_0", "smmla", 4 / (4 + 3)),
-        ("neoverse-v2,-i8mm", "q4_0", "sdot", 8 / (8 + 3)),
+        ("znver4", "q4_0", "vpdpbusd", 0.7),
+        ("znver4", "f32", "vfmadd231ps", 0.7),
+        ("neoverse-v2", "f32", "fmla", 0.7),
+        ("neoverse-v2", "bf16", "bfmmla", 0.7),
+        # Scaling a group's sums takes three more instructions on the same pipes, which leaves 57% and 73%.
+        ("neoverse-v2", "q4_0", "smmla", 0.4),
+        ("neoverse-v2,-i8mm", "q4_0", "sdot", 0.6),
     ],
 )
-def test_a_prompt_loop_comes_near_its_peak(cycles, cpu, kind, instruction, ceiling):
+def test_a_prompt_loop_comes_near_its_peak(cycles, cpu, kind, instruction, share):
     loop = busiest_loop(prompt_kernel(kind, cpu).assembly(cpu=cpu), instruction)
-    assert (
-        loop.count(f"\t{instruction}\t") / cycles(loop, cpu) >= 0.7 * ceiling * PEAKS[Target.parse(cpu).cpu]
-    )
+    assert loop.count(f"\t{instruction}\t") / cycles(loop, cpu) >= share * PEAKS[Target.parse(cpu).cpu]

@@ -25,14 +25,17 @@ def float_unrolling(target: Target) -> int:
     return 4 if target.is_x86 else 1
 
 
-def integer_block(target: Target, dot: Dot, columns: int) -> tuple[int, int]:
+def integer_block(target: Target, dot: Dot, rows: int, columns: int) -> tuple[int, int]:
     """Rows and vectors of partial sums."""
     if target.has("avx512bw"):
         return (8, 1) if columns <= target.lanes() else (6, 2)
     if target.has("avxvnni"):
         # A fused instruction needs no register for its product, and more chains to hide its latency.
         return 4, 3
-    return (4, 4) if target.has("dotprod") and dot.element == I8 else (4, 2)
+    if target.has("dotprod") and dot.element == I8:
+        # Twelve sums leave registers for their totals.
+        return (6, 2) if rows > 4 else (4, 4)
+    return 4, 2
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class _Multiplication:
             if self.scales
             else math.gcd(product.depth, _UNSCALED_GROUP)
         )
-        rows, vectors = instructions.integer_block(self.tiles.target, dot, product.columns)
+        rows, vectors = instructions.integer_block(self.tiles.target, dot, product.rows, product.columns)
         self.block = (min(rows, product.rows), vectors * self.lanes)
         self.packs = product.rows > self.block[0]
         self.on_amx = self.tiles.amx_use == "bytes" and amx.takes_bytes(
