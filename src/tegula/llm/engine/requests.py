@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import numpy as np
+
 from tegula.compiler.semantics import Array
 from tegula.llm.engine.drafts import Drafter
 from tegula.llm.engine.options import Options
@@ -23,6 +25,13 @@ class Logprobs(NamedTuple):
     logprob: float
     top: dict[int, float]
     """The likeliest tokens, from the first down."""
+
+
+class Bias(NamedTuple):
+    """What is added to the logits of a few tokens."""
+
+    ids: Array
+    amounts: Array
 
 
 class Listener(Protocol):
@@ -47,7 +56,9 @@ class Request:
         grammar: Grammar | None = None,
     ) -> None:
         self.options, self.listener, self.grammar = options, listener, grammar
-        self.stop_ids, self.suppressed_ids = () if options.ignore_eos else stop_ids, suppressed_ids
+        self.stop_ids = () if options.ignore_eos else stop_ids
+        bias = {**(options.logit_bias or {}), **dict.fromkeys(suppressed_ids, -np.inf)}
+        self.bias = Bias(np.array([*bias], np.intp), np.array([*bias.values()], np.float32)) if bias else None
         self.tokens = list(prompt)
         """The prompt, then the answer so far."""
         self.prompt_tokens = len(prompt)
@@ -59,9 +70,6 @@ class Request:
         self.seconds: list[float] = []
         """The engine's time for each token, a stop token included."""
         self.seed = secrets.randbits(63) if options.seed is None else int(options.seed) % 2**63
-        self.adjusts_logits = bool(options.logit_bias or suppressed_ids or options.penalizes or grammar)
-        self.is_greedy = not (options.temperature or self.adjusts_logits or options.logprobs is not None)
-        """Whether all it needs of a row is the place of its maximum."""
         self.is_cancelled = False
 
         self.end = 0

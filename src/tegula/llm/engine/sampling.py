@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,9 +27,6 @@ class Outcome(NamedTuple):
 
 def choose(plan: Sequence[Work], logits: Array) -> list[Outcome]:
     """It overwrites the logits."""
-    if all(work.request.is_greedy and not work.scored for work in plan):
-        chosen = iter(_greedy(logits).tolist() if len(logits) else ())
-        return [Outcome(list(itertools.islice(chosen, work.sampled))) for work in plan]
     raw: dict[int, Array] = {}
     errors: dict[int, Exception] = {}
     settings, counters, ends = [], [], [0]
@@ -39,7 +35,7 @@ def choose(plan: Sequence[Work], logits: Array) -> list[Outcome]:
         ends.append(ends[-1] + work.scored + work.sampled)
         if work.scored or options.logprobs is not None:
             raw[number] = logits[ends[-2] : ends[-1]].copy()
-        if work.sampled and request.adjusts_logits:
+        if work.sampled:
             try:
                 _adjust(work, logits[ends[-1] - work.sampled : ends[-1]])
             except ArgumentError as error:
@@ -49,7 +45,10 @@ def choose(plan: Sequence[Work], logits: Array) -> list[Outcome]:
         top_k, first = min(options.top_k, logits.shape[1]), request.answer_tokens
         counters += [(0, 0, 0)] * work.scored
         counters += [(top_k, request.seed, first + row) for row in range(work.sampled)]
-    drawn = _sample(logits, settings, counters).tolist() if settings else []
+    is_greedy = not any(work.request.options.temperature for work in plan)
+    drawn = (
+        (_greedy(logits) if is_greedy else _sample(logits, settings, counters)).tolist() if settings else []
+    )
     outcomes = []
     for number, work in enumerate(plan):
         request, middle = work.request, ends[number] + work.scored
@@ -80,10 +79,10 @@ def _sample(logits: Array, settings: Sequence[Sequence[float]], counters: Sequen
 
 def _adjust(work: Work, logits: Array) -> None:
     request, options = work.request, work.request.options
-    bias = np.zeros(logits.shape[1], np.float32)
-    if options.logit_bias:
-        bias[list(options.logit_bias)] = list(options.logit_bias.values())
-    bias[list(request.suppressed_ids)] = -np.inf
+    if request.bias:
+        logits[:, request.bias.ids] += request.bias.amounts
+    if not (options.penalizes or request.grammar):
+        return
     # Few widths, since each new shape costs a new plan.
     length = len(request.tokens)
     width = (
@@ -98,12 +97,11 @@ def _adjust(work: Work, logits: Array) -> None:
             history[row + 1 :, length + row] = token
     allowed = request.grammar.mask() if request.grammar and not work.drafts else work.masks
     strengths = (options.repetition_penalty, options.frequency_penalty, options.presence_penalty)
-    _apply(logits, bias, history, request.prompt_tokens, strengths, allowed)
+    _apply(logits, history, request.prompt_tokens, strengths, allowed)
 
 
 def _apply(
     logits: Array,
-    bias: Array,
     history: Array,
     prompt_tokens: int,
     strengths: Sequence[float],
@@ -114,7 +112,6 @@ def _apply(
     repetition, frequency, presence = (np.full(rows, each, np.float32) for each in strengths)
     ops.adjust_logits(
         logits,
-        bias=bias,
         tokens=history,
         prompt_length=np.full(rows, prompt_tokens, np.int64),
         repetition_penalty=repetition,
@@ -152,5 +149,5 @@ def warm_up(vocabulary: int, *, is_greedy: bool) -> None:
         if not is_greedy:
             _sample(logits, [(0, 1, 0)] * rows, [(0, 0, 0)] * rows)
             history = np.zeros((rows, _LEAST_HISTORY), np.int32)
-            _apply(logits, logits[0].copy(), history, 1, (1, 0, 0), None)
+            _apply(logits, history, 1, (1, 0, 0), None)
             _logprobs(logits, [0] * rows, 1)

@@ -15,6 +15,7 @@ import numpy as np
 
 from tegula import dispatch
 from tegula.compiler.semantics import Array
+from tegula.dispatch import policies
 from tegula.errors import CaptureError
 from tegula.graph import warming
 from tegula.graph.executable import Executable
@@ -197,13 +198,19 @@ class Network:
     def _new_logits(self, rows: int) -> Array:
         return np.empty((rows, self.config.vocabulary), np.float32, like=self._like)
 
-    @contextlib.contextmanager
-    def _policy(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self.device == devices.HOST:
-                stack.enter_context(dispatch.policy(deterministic=True))
-            bound = dispatch.current_policy("moe").max_error if self._has_experts else None
-            if bound and bound >= INT8_ERROR and bound == dispatch.current_policy().max_error:
-                # `moe` is three products, and each may round as it would in a dense layer.
-                stack.enter_context(dispatch.policy(op="moe", max_error=2 * bound))
-            yield
+    def _policy(self) -> contextlib.AbstractContextManager[None]:
+        return policies.within(_scope(policies.whole_scope(), self.device, self._has_experts))
+
+
+@functools.lru_cache(64)
+def _scope(outer: policies.Scope, device: str, has_experts: bool) -> policies.Scope:
+    """What a step adds to its caller's policy."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(policies.within(outer))
+        if device == devices.HOST:
+            stack.enter_context(dispatch.policy(deterministic=True))
+        bound = dispatch.current_policy("moe").max_error if has_experts else None
+        if bound and bound >= INT8_ERROR and bound == dispatch.current_policy().max_error:
+            # `moe` is three products, and each may round as it would in a dense layer.
+            stack.enter_context(dispatch.policy(op="moe", max_error=2 * bound))
+        return policies.whole_scope()
