@@ -119,6 +119,26 @@ def test_no_rewrite_loses_a_nan_an_infinity_or_a_cast():
     )
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pooling_s_window_may_be_far_larger_than_its_plane(dynamic):
+    def pooled(x):
+        size, options = 1 << 20, {"ceil_mode": True}
+        return (
+            functional.avg_pool2d(x, size, **options),
+            functional.avg_pool2d(x, (size, 2), (size, 1), 1, **options),
+            functional.avg_pool2d(x, size, padding=1, count_include_pad=False, **options),
+            functional.max_pool2d(x, (2, size), dilation=(1, 2), stride=(2, 2 * size), **options),
+        )
+
+    def with_gradient(function):
+        x = planes.clone().requires_grad_()
+        results = function(x)
+        return results, torch.autograd.grad(sum(y.sin().sum() for y in results), x)
+
+    planes = torch.randn(2, 3, 7, 5)
+    torch.testing.assert_close(with_gradient(compiled(pooled, dynamic=dynamic)), with_gradient(pooled))
+
+
 def test_zero_padding_counts_in_a_later_pooling():
     def function(x):
         return functional.avg_pool2d(functional.pad(x, (1, 1, 1, 1)), 3, 2, 1, count_include_pad=False)

@@ -12,9 +12,13 @@ from tegula.graph import primitives as p
 from tegula.graph.elementwise import kind_of
 from tegula.graph.ir import DType, Node, Shape
 from tegula.graph.primitives import apply
+from tegula.runtime import sizes
 from tegula.runtime.sizes import Extent
 from tegula.torch.compiler.metadata import Unsupported
 from tegula.torch.compiler.rules import Site, rule
+
+_SHORT_WINDOW = 16
+"""Up to here a window keeps its size, which kernels unroll, even where the plane's varies."""
 
 
 def _each(setting: Any, count: int) -> tuple[Any, ...]:
@@ -67,6 +71,23 @@ def _pooling(rank: int, size: Any, step: Any, padding: Any, dilation: Any = 1) -
     )
 
 
+def _trimmed(axes: list[Any], plane: Shape) -> list[Any]:
+    """Windows lose what lies past the plane's end. EfficientNet's last is hundreds of planes long."""
+
+    def at_most(count: Extent, limit: Extent) -> Extent:
+        return sizes.minimum(count, limit) if isinstance(count, int) and count > _SHORT_WINDOW else count
+
+    return [
+        (
+            at_most(size, (padding + length - 1) // dilation + 1),
+            at_most(step, padding + length),
+            padding,
+            dilation,
+        )
+        for (size, step, padding, dilation), length in zip(axes, plane[-len(axes) :], strict=True)
+    ]
+
+
 def _peaks(x: Node, rank: int, windows_of: Callable[[Node, Any], Node]) -> tuple[Node, Node]:
     """Of each window, the greatest value and where that is in the plane: the first one, or the last NaN."""
     if kind_of((x := f.widened(x)).dtype) != "f":
@@ -81,7 +102,7 @@ def _peaks(x: Node, rank: int, windows_of: Callable[[Node, Any], Node]) -> tuple
 
 
 def _max_pool(rank: int, site: Site, x: Node, *settings: Any) -> tuple[Node, Node]:
-    axes = _pooling(rank, *settings[:4])
+    axes = _trimmed(_pooling(rank, *settings[:4]), x.shape)
     return _peaks(x, rank, lambda array, filler: f.windows(array, site.shape, axes, filler))
 
 
@@ -111,8 +132,8 @@ def _max_pool_backward(rank: int, site: Site, grad: Node, x: Node, *settings: An
 
 
 def _average_pool(rank: int, site: Site, x: Node, *settings: Any) -> Node:
-    windows = f.windows(f.widened(x), site.shape, _pooling(rank, *settings[:3]), 0)
-    total = p.reduce(windows, "add", range(-rank, 0))
+    axes = _trimmed(_pooling(rank, *settings[:3]), x.shape)
+    total = p.reduce(f.windows(f.widened(x), site.shape, axes, 0), "add", range(-rank, 0))
     return apply("div", total, _divisors(x.shape[-rank:], site.shape[-rank:], total.dtype, *settings))
 
 
@@ -124,7 +145,7 @@ def _divisors(plane: Shape, out: Shape, dtype: DType, *settings: Any) -> Node:
         return p.scalar(divisor or f.count(size for size, *_ in axes), dtype)
     if counts_padding:
         ones, axes = f.pad(ones, paddings, paddings, 1), [(size, step, 0, 1) for size, step, *_ in axes]
-    return p.reduce(f.windows(ones, out, axes, 0), "add", range(-len(plane), 0))
+    return p.reduce(f.windows(ones, out, _trimmed(axes, ones.shape), 0), "add", range(-len(plane), 0))
 
 
 def _average_pool_backward(rank: int, site: Site, grad: Node, x: Node, *settings: Any) -> Node:
@@ -132,7 +153,8 @@ def _average_pool_backward(rank: int, site: Site, grad: Node, x: Node, *settings
     shares = p.reshape(f.widened(grad), (*grad.shape, *(1,) * rank))
     divisors = _divisors(x.shape[-rank:], grad.shape[-rank:], shares.dtype, *settings)
     y = p.reshape(apply("div", shares, divisors), grad.shape)
-    for axis, (size, step, padding, _) in enumerate(_pooling(rank, *settings[:3]), x.ndim - rank):
+    axes = _trimmed(_pooling(rank, *settings[:3]), x.shape)
+    for axis, (size, step, padding, _) in enumerate(axes, x.ndim - rank):
         spaced = f.full(p.replaced(y.shape, axis, x.shape[axis] + 2 * (size + padding) + step), 0, y.dtype)
         windows = p.window(f.overlay(spaced, y, axis, size - 1, step), axis, size, 1)
         y = f.squeeze(p.reduce(p.slice_(windows, axis, padding, x.shape[axis]), "add", [-1]), [-1])
