@@ -107,6 +107,19 @@ def test_ten_times_the_length_takes_ten_times_the_memory(rng):
     assert 5 < long / short < 11
 
 
+@pytest.mark.parametrize(("kernel", "queries"), [("tile_prompt", 300), ("tile_decode", 1)])
+@pytest.mark.parametrize("order", "CF")
+def test_blocks_that_a_mask_hides_are_not_read(rng, kernel, queries, order):
+    q, (k, v) = rng.standard_normal((2, 4, queries, 16), "f"), rng.standard_normal((2, 2, 2, 700, 16), "f")
+    distances = np.arange(700) - np.arange(queries)[:, None]
+    mask = np.asarray((abs(distances) < 40) & (rng.random((2, 4, queries, 700)) < 0.9), order=order)
+    mask[1, 2], mask[0, 1, -1, -1] = False, True
+    expected = ops.attention(q, k, v, mask=mask, kernel="reference")
+    v[:, :, 448:512] = np.nan
+    assert_allclose(ops.attention(q, k, v, mask=mask, kernel=kernel), expected, atol=2e-6)
+    assert np.isnan(ops.attention(q, k, v, mask=mask, nan_if_empty=True, kernel=kernel)).all()
+
+
 def test_tiles_outside_a_window_are_skipped(rng):
     short, long = (
         growth.operations(lambda arrays=arrays: ops.attention(*(x[:, :1] for x in arrays), window=(16, 0)))

@@ -24,6 +24,10 @@ class AttentionShape(NamedTuple):
     """Whether there is but one segment."""
     has_one_mask: bool
     """Whether all rows of a tile have the same mask, as with padding."""
+    has_mask_rows: bool
+    """Whether neighbouring keys' entries of the mask are neighbours in memory."""
+    skips_masked: bool
+    """Whether a unit passes over a block that its mask hides."""
     terms: int
     """Tensor cores multiply only halves. For them a weight is a sum of so many, and the scale is late."""
     span: int

@@ -71,6 +71,9 @@ def _shape(q: Array, k: Array, v: Array, options: ScoreOptions, config: _Config)
         is_invariant=queries is None,
         is_short=is_short,
         has_one_mask=mask is not None and bool(mask.strides[2] == 0 and (heads == 1 or mask.strides[1] == 0)),
+        has_mask_rows=mask is not None and bool(mask.strides[3] == mask.itemsize),
+        # `nan_if_empty` is for attention that was written out, which keeps every NaN.
+        skips_masked=is_cpu and mask is not None and mask.dtype == bool and options.empty is None,
         terms=config.terms,
         span=span_for(q),
         keys=keys,

@@ -188,6 +188,13 @@ def _finish(outputs: Any, options: ScoreOptions, tile: QueryTile, sums: Tiles, h
         tile.store(lse, (peak + ct.log2(total)) * math.log(2), heads, tile.batch)
 
 
+def _mask_of(mask: ct.Array, tile: QueryTile, block: Any, height: int, shape: AttentionShape) -> ct.Tile:
+    heads, tokens = (1, 1) if shape.has_one_mask else (shape.heads, height // shape.heads)
+    own, index = mask.slice(2, tile.begin, tile.end), (tile.batch, tile.group, 0, block)
+    part = ct.load(own, index, (1, heads, tokens, shape.keys), padding_mode=ct.PaddingMode.ZERO)
+    return part.permute((0, 2, 1, 3)).reshape((tokens * heads, shape.keys))
+
+
 def _adjusted(
     options: ScoreOptions, scores: ct.Tile, tile: QueryTile, block: Any, shape: AttentionShape
 ) -> ct.Tile:
@@ -197,16 +204,7 @@ def _adjusted(
         tokens = ct.arange(height, dtype=ct.int32)[:, None] // shape.heads
         return block * count + ct.arange(count, dtype=ct.int32)[None, :], tile.position + tokens
 
-    if mask is not None:
-        heads, tokens = (1, 1) if shape.has_one_mask else (shape.heads, height // shape.heads)
-        index = tile.batch, tile.group, 0, block
-        mask = ct.load(
-            mask.slice(2, tile.begin, tile.end),
-            index,
-            (1, heads, tokens, count),
-            padding_mode=ct.PaddingMode.ZERO,
-        )
-        mask = mask.permute((0, 2, 1, 3)).reshape((tokens * heads, count))
+    mask = None if mask is None else _mask_of(mask, tile, block, height, shape)
     keys, positions = keys_and_positions()
     slopes = None if slopes is None else tile.by_head(slopes, height, shape.heads)
     scores = softmax.biased(options, scores, keys - positions, slopes, mask)
@@ -284,7 +282,8 @@ def _attend_tile(
         # So does a product as deep as a block: it sums from zero, and adds that last.
         return peak, total, ct.materialize(weighted + in_place.weighted(own, weights, block, soon))
 
-    def added_from_copies(sums: Tiles, number: Any, block: Any, columns: ct.Tile, values: Any) -> Tiles:
+    def added_from_copies(sums: Tiles, number: Any, block: Any, columns: Any, values: Any) -> Tiles:
+        columns = blocks.copy(blocks.k, block, shape.span, held, 1) if columns is None else columns
         scores = ct.mma(_of_unit(queries, number), columns, ct.zeros((height, shape.keys), working))
         if shape.span < shape.size:
             for part in range(1, ct.cdiv(shape.size, shape.span)):
@@ -300,18 +299,23 @@ def _attend_tile(
             weighted, weights = ct.mma(term, values, weighted), weights - term.astype(working)
         return peak, total, weighted
 
+    def sees(unit: QueryTile, block: Any) -> Any:
+        first, last = unit.visible(options, shape.keys)
+        return (is_in_place or most == 1 or first <= block < last) and (
+            not shape.skips_masked or ct.any(_mask_of(options.mask, unit, block, height, shape))
+        )
+
     def sums_of(first: Any, last: Any) -> Tiles:
         """The peak, the total and the weighted values over some blocks."""
         sums: Tiles = _no_sums(rows, shape.value_size, working)[:3]
         for block in range(first, last):
-            if not is_in_place:
+            columns = values = None
+            if most > 1 and not is_in_place:
                 columns = blocks.copy(blocks.k, block, shape.span, held, 1)
-                values = blocks.copy(blocks.v, block, shape.value_size, held, 0) if most > 1 else None
-                if most > 1:
-                    blocks.prefetch(block + 1)
+                values = blocks.copy(blocks.v, block, shape.value_size, held, 0)
+                blocks.prefetch(block + 1)
             for number in range(count):
-                seen = unit_at(number).visible(options, shape.keys)
-                if is_in_place or most == 1 or seen[0] <= block < seen[1]:
+                if sees(unit_at(number), block):
                     own = tuple([_of_unit(each, number) for each in sums])
                     if is_in_place:
                         own = added_in_place(own, number, block)
@@ -375,6 +379,8 @@ def attend(
         ct.require(v.shape[3] == shape.value_size)
     if options.table is not None:
         ct.require((k.shape[1] % shape.piece == 0) & (v.shape[1] == k.shape[1]))
+    if shape.has_mask_rows:
+        ct.require(ct.Tile(options.mask.steps[3]) == 1)
     if shape.page:
         known = k.shape[1], ct.Tile(k.steps[3 if shape.is_transposed else 1]), ct.Tile(v.steps[1])
         for size, constant in zip(known, shape.page, strict=True):
