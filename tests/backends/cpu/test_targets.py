@@ -87,6 +87,18 @@ def test_an_integer_product_keeps_its_block_in_registers(cpu):
     assert not re.search(SPILL, loop)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_a_choice_in_place_is_no_masked_store(dtype):
+    @ct.kernel
+    def hide(x, count):
+        row = ct.load(x, 0, 256, check_bounds=False)
+        ct.store(x, 0, ct.where(ct.arange(256, dtype=ct.int32) < count, row, 7), check_bounds=False)
+
+    hide.run((1,), (x := np.zeros(256, dtype), 100))
+    assert x.tolist() == [0] * 100 + [7] * 156
+    assert "maskmov" not in hide.specialize(x, 100).assembly(cpu="znver3")
+
+
 @pytest.mark.parametrize("right", ["i1", "u1"])
 @pytest.mark.parametrize("cpu", ["alderlake", "cascadelake", "neoverse-n1"])
 def test_dot_instructions_take_whole_bytes_of_either_sign(cpu, right):

@@ -272,6 +272,8 @@ class Tiles:
     ) -> None:
         """Sends all of `value` to `sink`. With `fresh` it is computed, though it has a buffer."""
         source = functools.partial(self.compute, value) if fresh else self.source(value)
+        if ir.without_shape_ops(value).kind == "select":
+            source = functools.partial(_blended, self.target, source)
         if sink_axis is None:
             sink_axis = last_long_axis(value.shape)
         element = register_type(value.dtype)
@@ -350,3 +352,11 @@ def transposed(rows: list[Val]) -> list[Val]:
             square[low] = a.pick([side + lane - bit if lane & bit else lane for lane in range(side)], b)
             square[low + bit] = a.pick([side + lane if lane & bit else lane + bit for lane in range(side)], b)
     return [column.pick(range(height)) for column in square[:width]]
+
+
+def _blended(target: Target, source: Source, indices: Indices) -> Val:
+    """LLVM would write a choice back in place with AVX's masked store, which is slow on AMD."""
+    value = source(indices)
+    if not target.has("avx") or target.has("avx512bw") or value.ty.lanes == 1 or value.ty.bits < 32:
+        return value
+    return value.view(Ty("f", value.ty.bits)).intrinsic("arithmetic.fence").view(value.ty)
