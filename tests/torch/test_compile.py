@@ -139,6 +139,31 @@ def test_a_pooling_s_window_may_be_far_larger_than_its_plane(dynamic):
     torch.testing.assert_close(with_gradient(compiled(pooled, dynamic=dynamic)), with_gradient(pooled))
 
 
+@pytest.mark.usefixtures("inference")
+def test_layers_that_read_only_frozen_weights_are_folded():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(12, 32))
+            self.layers = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 24), nn.Softmax(-1))
+
+        def forward(self, x):
+            return x * self.layers(self.table)
+
+    assert check(Positions(), torch.randn(12, 24), options={"freeze": True}) == ["map: mul"]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_group_norm_stores_nothing_of_its_input_s_size_but_its_result(layout):
+    x = (torch.randn(2, 40, 32, 48) + 3).to(memory_format=layout)
+    fast, inputs = compiled(lambda x, *gains: functional.group_norm(x, 4, *gains)), (x, *torch.randn(2, 40))
+    # In float32, eager mode's own variance of channels-last pixels cancels.
+    expected = functional.group_norm(x.double(), 4, *(each.double() for each in inputs[1:])).float()
+    torch.testing.assert_close(fast(*inputs), expected, check_stride=True)
+    steps = [step.work for step in tegula.torch.explain(fast, *inputs).programs[0].steps]
+    assert [step for step in steps if step.startswith("map: sub")] == ["map: sub mul add"]
+
+
 def test_zero_padding_counts_in_a_later_pooling():
     def function(x):
         return functional.avg_pool2d(functional.pad(x, (1, 1, 1, 1)), 3, 2, 1, count_include_pad=False)

@@ -12,7 +12,7 @@ from tegula.graph.layouts import IOTA, Order, View
 # WebGPU allows a shader eight buffers, of which the output and the report of failed checks take two.
 MOST_OPERANDS = 6
 MOST_STEPS = 96
-_MOST_REPEATED_STEPS = 4
+_MOST_REPEATED_STEPS, _WIDE_SPREAD = 4, 16
 
 
 class Steps:
@@ -91,9 +91,10 @@ class Fused(NamedTuple):
         """Whether to compute it again costs no more than to store it and read it."""
         computed = [step.function for step in self.steps if step.function not in ("operand", "constant")]
         is_costly = any(name == "gather" or FUNCTIONS[name].is_costly for name in computed)
-        return not computed or (
-            len(computed) <= _MOST_REPEATED_STEPS and len(self.arrays) < 2 and not is_costly
-        )
+        # An array that is spread widely, such as a mean, stays in the cache.
+        most = max((view.stored for view in self.arrays), default=0)
+        large = sum(view.stored * _WIDE_SPREAD > most for view in self.arrays)
+        return not computed or (len(computed) <= _MOST_REPEATED_STEPS and large < 2 and not is_costly)
 
     @property
     def is_too_large(self) -> bool:

@@ -17,7 +17,7 @@ from tegula.quant import PackedSpec, PackedWeight
 from tegula.runtime.arrays import element_strides
 from tegula.runtime.sizes import Extent, Size
 
-# A reduction with few results and at least so many terms for each is split, so that threads share it.
+# A reduction of so many elements to few results is split, so that threads share it.
 _LONG_REDUCTION, _PARTS = 1 << 16, 16
 
 
@@ -275,17 +275,19 @@ class _Scheduler:
     def _reduce(self, node: Node) -> View:
         value, axes, combiner = self._values[node.inputs[0]], node.attrs["axes"], node.attrs["function"]
         target, first = self._home(node, value.order), next(a for a in value.order or axes if a in axes)
-        size, terms = value.shape[first], math.prod(typical(value.shape[axis]) for axis in axes)
-        is_long = terms >= _LONG_REDUCTION and math.prod(map(typical, node.shape)) < _PARTS
+        size, inner = value.shape[first], [a for a in value.order or axes if value.shape[a] != 1][-1:]
+        # Results that are neighbours in memory share a block.
+        blocks = math.prod(map(typical, node.shape)) // (1 if set(inner) <= set(axes) else _PARTS)
+        is_long = math.prod(map(typical, value.shape)) >= _LONG_REDUCTION and blocks < _PARTS
         if is_long and isinstance(size, int) and (parts := math.gcd(size, _PARTS)) > 1:
             shape = (*value.shape[:first], parts, size // parts, *value.shape[first + 1 :])
             split = value.viewed(lambda view: view.reshape(shape), shape)
             assert split is not None
-            partial = layouts.temporary((*node.shape[:first], parts, *node.shape[first:]), node.dtype)
+            merged = layouts.temporary(primitives.replaced(node.shape, first, parts), node.dtype, value.order)
+            partial = merged.reshape((*node.shape[:first], parts, *node.shape[first:]))
+            assert partial is not None
             serial = [axis + (axis >= first) for axis in axes]
             self._launch("reduce", partial, split, serial=serial, combiner=combiner)
-            merged = partial.reshape(primitives.replaced(node.shape, first, parts))
-            assert merged is not None
             value, axes = Fused.of(merged), (first,)
         return self._launch("reduce", target, value, serial=axes, combiner=combiner)
 

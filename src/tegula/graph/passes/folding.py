@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tegula.compiler.semantics import Array
+from tegula.dispatch import registry
 from tegula.graph import evaluator, functions, primitives
 from tegula.graph.elementwise import kind_of
 from tegula.graph.ir import VIEWS, Graph, Node
@@ -38,6 +39,11 @@ def _count(node: Node) -> int:
     return math.prod(map(typical, node.shape))
 
 
+def _has_pure_reference(call: Node) -> bool:
+    definition = registry.definition_of(call.name)
+    return definition.reference is not None and not definition.mutates
+
+
 def fold_constants(graph: Graph) -> Graph:
     def fold(node: Node, old: Node) -> Node | None:
         if node.kind == "broadcast":  # A map of broadcasts is remade as the broadcast of a new map.
@@ -55,7 +61,8 @@ def fold_constants(graph: Graph) -> Graph:
         read = sum(_count(x) for x in cores if x.kind == "constant")
         if max(map(_count, (node, *node.inputs))) > read + _MOST_NEW_ELEMENTS:
             return None
-        if node.kind == "call":  # The kernels are faster than the reference, and obey the policy.
+        # An op's reference is right under any policy that a later call may have.
+        if node.kind == "call" and not _has_pure_reference(node):
             return None
         try:
             value = evaluator.value_of(node, arrays, {})

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _FURTHER = """
     _adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional
     _batch_norm_with_update_functional _batch_norm_no_update native_batch_norm native_batch_norm_backward
-    native_group_norm native_group_norm_backward native_layer_norm_backward _weight_norm_interface
+    native_group_norm_backward native_layer_norm_backward _weight_norm_interface
     _softmax_backward_data _log_softmax_backward_data native_dropout_backward addmv elu gelu_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d

@@ -55,6 +55,25 @@ def _layer_norm(site: Site, x: Node, shape: Sequence[Any], weight: Any, bias: An
     return p.op("layer_norm", x=rows, eps=eps, **gains), f.mean(f.widened(rows), [-1]), deviation
 
 
+@rule("native_group_norm")
+def _group_norm(site: Site, x: Node, weight: Node | None, bias: Node | None, *settings: Any) -> Any:
+    """Only small arrays are cut into groups, so that a pixel's channels can fill whole vectors."""
+    x, (groups, eps) = f.widened(x), settings[3:]
+    grouped = x.shape[0], groups, x.shape[1] // groups
+
+    def mean_of(values: Node) -> Node:
+        return f.mean(p.reshape(f.mean(values, range(2, x.ndim)), grouped), [2])
+
+    def by_channel(values: Node) -> Node:
+        return p.reshape(p.broadcast(values, grouped), (*x.shape[:2], *(1,) * (x.ndim - 2)))
+
+    centred = apply("sub", x, by_channel(mean := mean_of(x)))
+    deviation = apply("rsqrt", apply("add", mean_of(apply("mul", centred, centred)), eps))
+    gain, shift = (each and f.along(cast(each, x.dtype), 1, x.ndim) for each in (weight, bias))
+    y = apply("mul", centred, apply("mul", by_channel(deviation), gain or 1))
+    return apply("add", y, shift) if shift else y, mean, deviation
+
+
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(site: Site, x: Node, *arguments: Any) -> tuple[Node | None, ...]:
     x = f.widened(x)
