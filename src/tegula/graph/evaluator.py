@@ -129,6 +129,6 @@ _MEANINGS: dict[str, Any] = {
     "pad": _pad,
     "gather": lambda x, *indices: x[_elements(x, indices, x.shape[len(indices) :])],
     "scatter": _scatter,
-    "argsort": lambda keys: np.argsort(keys, kind="stable"),
+    "argsort": lambda keys, count: np.argsort(keys, kind="stable")[..., :count],
     "call": _call,
 }

@@ -18,7 +18,7 @@ from tegula.compiler.errors import KernelAssertionError
 from tegula.dispatch import policies, profiling, running
 from tegula.dispatch.op import op_named
 from tegula.errors import ArgumentError
-from tegula.graph import kernels, layouts, overwriting, scheduling
+from tegula.graph import kernels, layouts, overwriting, scheduling, sorting
 from tegula.graph.ir import Graph, GraphError
 from tegula.graph.layouts import IOTA, Allocation, View
 from tegula.graph.loop_nests import NestLaunch
@@ -40,7 +40,6 @@ _KERNELS = {
     "scan": kernels.scan,
     "scatter": kernels.scatter,
 }
-_SORT_TILE = 256
 
 
 class Executable:
@@ -218,15 +217,8 @@ class Run:
         ct.launch(None, (blocks,), _KERNELS[task.kernel], (out, tuple(operands), extents, nest))
 
     def _sort(self, task: Sort) -> None:
-        keys, final = self.array(task.keys), self.array(task.order)
-        width = min(_SORT_TILE, views.power_of_two(layouts.typical(task.keys.shape[1]), 16))
-        tile, order, run = (_SORT_TILE // width, width), np.empty(final.shape, final.dtype, like=final), 1
-        blocks = math.prod(map(ct.cdiv, keys.shape, tile))
-        while order is not final:
-            merged = np.empty(keys.shape, keys.dtype, like=final)
-            places = final if 2 * run >= keys.shape[1] else np.empty(final.shape, final.dtype, like=final)
-            ct.launch(None, (blocks,), kernels.merge, (merged, places, keys, order, run, tile))
-            keys, order, run = merged, places, 2 * run
+        sort = sorting.select if task.selects else sorting.merge_sort
+        sort(self.array(task.order), self.array(task.keys), layouts.typical(task.keys.shape[1]))
 
     def _record(self, task: NestLaunch | Sort, start: float) -> None:
         devices.synchronize()

@@ -97,6 +97,6 @@ def _step(executable: Executable, task: Task, variables: Mapping[str, int]) -> S
         return Step(str(task), str(receipt.selected), show_type(out.dtype, out.shape), seconds)
     moved = sum(described(view).nbytes for view in views_in(task) if view.buffer is not IOTA)
     out = described(task.order if isinstance(task, Sort) else task.target)
-    passes = math.log2(max(2, out.shape[-1])) ** 2 if isinstance(task, Sort) else 1
+    passes = math.log2(max(2, out.shape[-1])) ** 2 if isinstance(task, Sort) and not task.selects else 1
     bandwidth = platforms.roofline_of(platforms.this_platform(executable.device)).bytes_per_second
     return Step(str(task), "generated", show_type(out.dtype, out.shape), passes * moved / bandwidth)

@@ -147,7 +147,7 @@ def arg_extreme(x: Node, function: str, axis: int) -> Node:
     return place_of(x, p.reduce(x, function, [axis]), positions(x, axis), [axis])
 
 
-def argsort(x: Node, axis: int, is_descending: bool = False) -> Node:
+def argsort(x: Node, axis: int, is_descending: bool = False, count: Extent | None = None) -> Node:
     """Stable. A NaN is the greatest value."""
     keys = cast(x, np.int32) if x.dtype == BOOL else widened(x)
     if kind_of(keys.dtype) == "f":
@@ -157,7 +157,8 @@ def argsort(x: Node, axis: int, is_descending: bool = False) -> Node:
         keys = apply(
             "where", is_nan(keys), top, apply("where", apply("lt", bits, 0), apply("xor", bits, top), bits)
         )
-    return move_axis(p.argsort(move_axis(apply("not", keys) if is_descending else keys, axis, -1)), -1, axis)
+    rows = move_axis(apply("not", keys) if is_descending else keys, axis, -1)
+    return move_axis(p.argsort(rows, count), -1, axis)
 
 
 def search_sorted(rows: Node, values: Node, is_right: bool) -> Node:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tegula.graph.elementwise import FUNCTIONS, Formula, FormulaStep
 from tegula.graph.ir import DType, Shape
 from tegula.graph.layouts import IOTA, Order, View
+from tegula.ops.loop_order import WIDE_ROW
 
 # WebGPU allows a shader eight buffers, of which the output and the report of failed checks take two.
 MOST_OPERANDS = 6
@@ -83,8 +84,12 @@ class Fused(NamedTuple):
 
     @property
     def order(self) -> Order | None:
-        """That of the largest array that it reads."""
-        return max(self.arrays, key=lambda view: view.stored).order if self.arrays else None
+        """That of an array whose whole rows it picks, or else of the largest that it reads."""
+
+        def weight(view: View) -> tuple[bool, int]:
+            return bool(view.picked) and 1 in view.strides and view.stored >= WIDE_ROW, view.stored
+
+        return max(self.arrays, key=weight).order if self.arrays else None
 
     @property
     def is_cheap(self) -> bool:

@@ -17,7 +17,7 @@
     pad        a, filler            shape, starts, steps: where in the filler `a` lies
     gather     a, *indices          result[s] = a[i[s], j[s], ..., s]
     scatter    a, updates, *indices function; the reverse, where an axis of `a` of size 1 takes all of s
-    argsort    keys                 stable, along the last axis
+    argsort    keys                 the first `count` places of a stable sort along the last axis
     call       a, b, ...            op, roles, settings, output: one output of an op of the dispatcher,
                                     or the new contents of an argument that the op updates
 

@@ -1,4 +1,4 @@
-"""The tile kernels that run a graph's formulas in reductions, scans and scatters, and its sort."""
+"""The tile kernels that run a graph's formulas in reductions, scans and scatters."""
 
 from __future__ import annotations
 
@@ -61,28 +61,3 @@ def scatter(out: ct.Array, operands: Any, extents: Any, nest: ct.Constant[LoopNe
         else:
             value = _combiner(nest)(cursor.read(out, nest.target, picks), value)  # type: ignore[arg-type]
         cursor.write(out, nest.target, value, picks)  # type: ignore[arg-type]
-
-
-@ct.kernel
-def merge(
-    keys_out: ct.Array,
-    order_out: ct.Array,
-    keys: ct.Array,
-    order: ct.Array,
-    run: Any,
-    tile: ct.Constant[tuple[int, int]],
-) -> None:
-    """Merges neighbouring sorted runs of each row. A key finds its place by a search in the other run."""
-    cursor = Cursor(tile, keys.shape, (0, 0)).moved((0, 1), ct.bid(0))
-    row, column, key = cursor.positions(0), cursor.positions(1), ct.load(keys, cursor.place, tile)
-    is_second, start = (column & run) != 0, (column & -run) ^ run
-    length = min(max(keys.shape[1] - start, 0), run)
-    before, step = ct.zeros(tile, column.dtype), run
-    while step > 0:
-        other = ct.gather(keys, (row, start + before + step - 1))
-        precedes = (before + step <= length) & ct.where(is_second, other <= key, other < key)
-        before, step = ct.where(precedes, before + step, before), step // 2
-    place, exists = (column & ~run) + before, cursor.exists((0, 1))
-    origin = ct.where(run == 1, column.astype(ct.int64), ct.load(order, cursor.place, tile))
-    ct.scatter(keys_out, (row, place), key, mask=exists)
-    ct.scatter(order_out, (row, place), origin, mask=exists)

@@ -264,9 +264,12 @@ def scatter(x: Node, updates: Node, *indices: Node, function: str | None) -> Nod
     return Node("scatter", (x, updates, *map(unbroadcast, indices)), {"function": function}, x.shape, x.dtype)
 
 
-def argsort(keys: Node) -> Node:
+def argsort(keys: Node, count: Extent | None = None) -> Node:
     _require(kind_of(keys.dtype) == "i" and keys.ndim > 0, "only rows of integers are sorted", keys)
-    return Node("argsort", (keys,), {}, keys.shape, INDEX)
+    count = keys.shape[-1] if count is None else count
+    is_too_many = isinstance(spare := keys.shape[-1] - count, int) and spare < 0
+    _require(not is_too_many, f"a row has no {count} places", keys)
+    return Node("argsort", (keys,), {"count": count}, _shape((*keys.shape[:-1], count)), INDEX)
 
 
 # The arguments that are tuples of arrays: an epilogue's, and those of `concat`.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tegula.dispatch import registry
-from tegula.graph import layouts, loop_nests, primitives, updates
+from tegula.graph import layouts, loop_nests, primitives, sorting, updates
 from tegula.graph.fusion import MOST_OPERANDS, Fused, Steps
 from tegula.graph.ir import VIEWS, Graph, Node
 from tegula.graph.layouts import IOTA, Allocation, Order, View, typical
@@ -41,9 +41,10 @@ class OpCall(NamedTuple):
 class Sort(NamedTuple):
     keys: View
     order: View
+    selects: bool
 
     def __str__(self) -> str:
-        return "sort"
+        return "select" if self.selects else "sort"
 
 
 Task = NestLaunch | OpCall | Sort
@@ -328,10 +329,15 @@ class _Scheduler:
     def _argsort(self, node: Node) -> View:
         order = tuple(range(node.ndim))
         keys = self._stored(node.inputs[0], order, lambda view: view.is_dense_in(order))
-        target, rows = layouts.temporary(node.shape, node.dtype), (math.prod(node.shape[:-1]), node.shape[-1])
+        selects = sorting.selects(node.shape[-1], self._on_gpu)
+        target, rows = (
+            layouts.temporary(node.shape if selects else keys.shape, node.dtype),
+            math.prod(node.shape[:-1]),
+        )
         if 0 not in node.shape:
-            self.tasks.append(Sort(*(view.with_axes(rows, (rows[1], 1)) for view in (keys, target))))
-        return target
+            flat = [view.with_axes((rows, view.shape[-1]), (view.shape[-1], 1)) for view in (keys, target)]
+            self.tasks.append(Sort(flat[0], flat[1], selects))
+        return target.slice(node.ndim - 1, 0, node.shape[-1])
 
     def _call(self, node: Node) -> View:
         """The first of a call's nodes makes the call, and gives the others their values."""

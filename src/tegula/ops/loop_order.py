@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 CPU_TILES = {"map": 8192, "scatter": 1024, "scan": 512, "reduce": 64}
 _SIDES = (1, 4, 16, 64, 256, 1024, 8192)
 # A row of so many elements is worth a load of its own, and an index for it alone.
-_WIDE_ROW = 16
+WIDE_ROW = 16
 _TRANSPOSED_SIDE = 64
 
 
@@ -35,7 +35,7 @@ def tile(kernel: str, axes: Sequence[LoopAxis], picking: set[int], elements: int
     """Sides come from a short list, so that many shapes share a kernel. `picking` are where indices vary."""
     last = len(axes) - 1
     limits = [elements] * len(axes)
-    if picking and last not in picking and axes[last].extent >= _WIDE_ROW:
+    if picking and last not in picking and axes[last].extent >= WIDE_ROW:
         limits = [1 if number in picking else elements for number in range(len(axes))]
     # An operand that lies along another axis is read in squares, so that its cache lines are used whole.
     across = [number for number in range(last) if 1 in axes[number].strides]

@@ -123,7 +123,7 @@ def _repeated_places(site: Site, counts: Node, **_: Any) -> Node:
 @rule("topk")
 def _top(site: Site, x: Node, count: Extent, axis: int, is_largest: bool, *_: Any) -> tuple[Node, Node]:
     x = f.with_rank(x, max(1, x.ndim))
-    order = p.slice_(f.argsort(x, axis, is_largest), axis, 0, count)
+    order = f.argsort(x, axis, is_largest, count)
     return f.take_along(x, order, axis), order
 
 
