@@ -39,3 +39,11 @@ def test_a_compiled_graph_agrees_with_its_evaluator(seed, tmp_path):
 def test_the_same_graph_runs_on_a_gpu(seed, gpu):
     graph, inputs = random_graph(seed)
     check(module_of(graph), graph, inputs(5), 5, gpu)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("length", [11, 50, 100])
+def test_a_gpu_sorts_stably(rng, length, gpu):
+    x = rng.integers(0, 9, (3, length)).astype(np.float32)
+    module = tegula.graph.trace(lambda x: np.argsort(x, stable=True), tegula.Spec(x.shape, "float32"))
+    np.testing.assert_array_equal(np.asarray(module(tegula.to_device(x, gpu))), np.argsort(x, stable=True))

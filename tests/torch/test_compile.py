@@ -164,6 +164,30 @@ def test_a_group_norm_stores_nothing_of_its_input_s_size_but_its_result(layout):
     assert [step for step in steps if step.startswith("map: sub")] == ["map: sub mul add"]
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("is_last", [False, True], ids=["planar", "channels-last"])
+@pytest.mark.parametrize(("mode", "rank"), [("bilinear", 2), ("bicubic", 2), ("trilinear", 3)])
+def test_an_interpolation_picks_its_columns_first(mode, rank, is_last):
+    x = torch.randn(2, *(5, 4, 6)[:rank], 32).movedim(-1, 1)
+    size = (11, 9, 20)[:rank]
+    steps = check(lambda x: functional.interpolate(x, size, mode=mode), x if is_last else x.contiguous())
+    assert steps[0] == "map: gather"
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8])
+@pytest.mark.parametrize(("length", "count"), [(5, 5), (300, 17), (70_000, 200), (3000, 1500)])
+def test_the_first_places_are_those_of_a_stable_sort(length, count, dtype):
+    x = torch.randint(0, 40, (3, length)).to(dtype)
+    x[0], x[1, 1::2] = (math.nan, -math.inf) if dtype.is_floating_point else (0, torch.iinfo(dtype).max)
+    for is_largest in (False, True):
+        fast = compiled(lambda x, is_largest=is_largest: tuple(x.T.topk(count, 0, is_largest)))
+        expected = tuple(each[:count] for each in x.T.sort(dim=0, descending=is_largest, stable=True))
+        torch.testing.assert_close(fast(x), expected, equal_nan=True)
+        steps = [step.work for step in tegula.torch.explain(fast, x).programs[0].steps]
+        assert ("select" if count < 1024 else "sort") in steps
+
+
 def test_zero_padding_counts_in_a_later_pooling():
     def function(x):
         return functional.avg_pool2d(functional.pad(x, (1, 1, 1, 1)), 3, 2, 1, count_include_pad=False)

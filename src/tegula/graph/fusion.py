@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tegula.graph.elementwise import FUNCTIONS, Formula, FormulaStep
 from tegula.graph.ir import DType, Shape
-from tegula.graph.layouts import IOTA, Order, View
+from tegula.graph.layouts import IOTA, Order, View, typical
 from tegula.ops.loop_order import WIDE_ROW
 
 # WebGPU allows a shader eight buffers, of which the output and the report of failed checks take two.
@@ -84,10 +85,11 @@ class Fused(NamedTuple):
 
     @property
     def order(self) -> Order | None:
-        """That of an array whose whole rows it picks, or else of the largest that it reads."""
+        """That of the array which it reads most of."""
 
-        def weight(view: View) -> tuple[bool, int]:
-            return bool(view.picked) and 1 in view.strides and view.stored >= WIDE_ROW, view.stored
+        def weight(view: View) -> int:
+            has_rows = view.picked and view.shape and typical(view.shape[view.order[-1]]) >= WIDE_ROW
+            return math.prod(map(typical, view.shape)) if has_rows else view.stored
 
         return max(self.arrays, key=weight).order if self.arrays else None
 

@@ -54,7 +54,12 @@ class View(NamedTuple):
 
     @property
     def order(self) -> Order:
-        steps = [abs(typical(stride)) or math.inf for stride in self.strides]
+        """Indices are taken to walk along the axes that have no stride."""
+        walked = min((abs(typical(step)) or math.inf for _, step in self.picked), default=math.inf)
+        steps = [
+            abs(typical(stride)) or (math.inf if size == 1 else walked)
+            for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
         return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,9 @@ def _select(
     row, lanes, shape = ct.bid(0), ct.arange(width, dtype=ct.int32)[None], (1, width)
     nothing = ct.full(shape, greatest, keys.dtype), ct.full(shape, _NO_COLUMN, ct.int32)
 
-    def precedes(key: Any, column: Any, other_key: Any, other_column: Any) -> Any:
-        return (key < other_key) | ((key == other_key) & (column < other_column))
+    def precedes(one: Sequence[Any], other: Sequence[Any]) -> Any:
+        """Each is a key and its column."""
+        return (one[0] < other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))
 
     def least(candidates: ct.Tile, columns: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
         key = ct.min(candidates)
@@ -55,7 +57,7 @@ def _select(
         own, columns = ct.load(keys, (row, piece), shape), piece * width + lanes
         is_left = columns < keys.shape[1]
         if len(taken):
-            is_left &= precedes(*taken, own, columns)
+            is_left &= precedes(taken, (own, columns))
         key, column = least(ct.where(is_left, own, nothing[0]), ct.where(is_left, columns, nothing[1]))
         ct.store(head_keys, (row, piece), key)
         ct.store(head_columns, (row, piece), column)
@@ -69,7 +71,7 @@ def _select(
         best = nothing
         for group in range(groups):
             heads = [ct.load(x, (row, group), shape, check_bounds=False) for x in (head_keys, head_columns)]
-            wins = precedes(*heads, *best)
+            wins = precedes(heads, best)
             best = ct.where(wins, heads[0], best[0]), ct.where(wins, heads[1], best[1])
         key, column = least(*best)
         ct.store(order, (row, place), column.astype(order.dtype))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 # Elements of a tile. A reduction keeps two tiles of partial results, best in registers.
 CPU_TILES = {"map": 8192, "scatter": 1024, "scan": 512, "reduce": 64}
-_SIDES = (1, 4, 16, 64, 256, 1024, 8192)
+_SIDES = (1, 4, 16, 32, 64, 256, 1024, 8192)
 # A row of so many elements is worth a load of its own, and an index for it alone.
 WIDE_ROW = 16
 _TRANSPOSED_SIDE = 64

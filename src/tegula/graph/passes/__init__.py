@@ -11,6 +11,7 @@ from tegula.graph import primitives
 from tegula.graph.ir import Graph
 from tegula.graph.passes.epilogues import fuse_epilogues
 from tegula.graph.passes.folding import fold_batch_norms, fold_constants, fold_paddings, own_constants
+from tegula.graph.passes.gathers import split_gathers
 from tegula.graph.passes.products import (
     decode_in_parts,
     join_products,
@@ -35,6 +36,7 @@ def optimize(graph: Graph, quantize: str | None = None) -> Graph:
         restore_batches,
         decode_in_parts,
         recognise_ops,
+        split_gathers,
         fold_paddings,
         fold_batch_norms,
         fold_constants,
