@@ -13,7 +13,7 @@ from tegula.ops import loop_order
 from tegula.ops.loop_nests import Access, LoopNest
 from tegula.ops.loop_order import LoopAxis
 
-_GPU_TILE = 256
+_GPU_TILE, _FEW_TERMS = 256, 8
 
 
 class NestLaunch(NamedTuple):
@@ -52,6 +52,7 @@ def plan(
         ],
         len(views),
     )
+    axes = _with_long_rows(axes) if kernel == "reduce" else axes
     accesses, arrays = [], []
     for place, view in enumerate(views):
         own = tuple(number for number, axis in enumerate(axes) if axis.strides[place] != 0)
@@ -71,6 +72,14 @@ def plan(
         steps.formula, results, tile, walked, accesses[0], tuple(accesses[1:]), combiner, identity
     )
     return NestLaunch(kernel, nest, tuple(axis.extent for axis in axes), arrays[0], tuple(arrays[1:]))
+
+
+def _with_long_rows(axes: list[LoopAxis]) -> list[LoopAxis]:
+    """A pooling's few taps would leave most lanes idle, so the lanes go along its results."""
+    results = [number for number, axis in enumerate(axes) if not axis.is_serial]
+    if results and typical(axes[-1].extent) < _FEW_TERMS <= typical(axes[results[-1]].extent):
+        return [*axes[: results[-1]], *axes[results[-1] + 1 :], axes[results[-1]]]
+    return axes
 
 
 def _operands_of(steps: Steps, results: Sequence[int]) -> set[int]:
