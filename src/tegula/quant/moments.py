@@ -23,8 +23,8 @@ MEANS, REACHES = 0, 1
 """Rows of `unit_moments`: the root mean squares of a unit's mean, and of the largest term it could have."""
 
 _PANELS_A_BLOCK = 16
-# The sums of so many columns stay in registers while the panels pass.
-_COLUMNS = 8
+# The sums of so many columns mostly stay in registers while the panels pass.
+_COLUMNS = 4
 
 
 def column_rows(layout: Layout) -> int:
