@@ -76,7 +76,9 @@ def test_the_ray_serve_example_answers(folder, need, tmp_path):
     # Ray's processes end with their namespace.
     apart = [need.program("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
     script = [tool("ray-python"), Path(__file__).with_name("ray_answers.py"), folder, json.dumps(HELLO)]
-    subprocess.run([*apart, *script, tmp_path / "answers"], check=True, timeout=600)
+    # Ray's venv borrows our packages, but not an editable install.
+    settings = os.environ | {"PYTHONPATH": str(Path(llm.__file__).parents[2])}
+    subprocess.run([*apart, *script, tmp_path / "answers"], check=True, timeout=600, env=settings)
     assert (
         json.loads((tmp_path / "answers").read_text()) == ["".join(llm.load(folder).generate(HELLO, 9))] * 8
     )
