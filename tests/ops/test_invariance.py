@@ -58,3 +58,12 @@ def test_a_mixture_of_experts(rng, format, max_error, kernel):
     with dispatch.policy(deterministic=True, max_error=max_error):
         assert dispatch.select(ops.moe, x, *stacks, ids, weights).name == kernel
         assert_invariant(lambda rows: ops.moe(x[rows], *stacks, ids[rows], weights[rows]), (1, 2, 9))
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q6_k"])
+def test_the_interpreter_gives_a_row_the_same_bits_alone(rng, monkeypatch, format):
+    x, weight = rng.standard_normal((40, 512), np.float32), quant.PackedSpec((16, 512), format).example(rng)
+    monkeypatch.setenv("TEGULA_BACKEND", "interpreter")
+    with dispatch.policy(max_error=1.5e-2, deterministic=True):
+        together, alone = (ops.linear(rows, weight, kernel="tile_int8") for rows in (x, x[-1:]))
+    assert together[-1:].tobytes() == alone.tobytes()

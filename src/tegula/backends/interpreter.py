@@ -15,6 +15,9 @@ from tegula.compiler.errors import BoundsError
 from tegula.compiler.ir import Block, Op, Value
 from tegula.compiler.semantics import Array
 
+# Products add their terms in a CPU's order, on which rests a claim that a row has the same bits in any tile.
+_CHAINED_DEPTH, _LONGEST_CHAIN = 32, 256
+
 
 class Memory:
     """The span of an array as one flat run of elements, with offset 0 at the array's first."""
@@ -161,17 +164,18 @@ class Interpreter:
         return [np.stack(column[::direction], axis) for column in zip(*steps[1:], strict=True)]
 
     def _mma(self, op: Op, x: Array, y: Array, acc: Array) -> Array:
-        wide = np.float64 if op.result.dtype.is_float else np.int64
-        return np.asarray(acc + x.astype(wide) @ y.astype(wide)).astype(acc.dtype)
+        wide, depth = np.float64 if op.result.dtype.is_float else np.int64, x.shape[-1]
+        x, y = x.astype(wide), y.astype(wide)
+        if acc.dtype != np.float32 or depth > _LONGEST_CHAIN:
+            return np.asarray(acc + x @ y).astype(acc.dtype)
+        terms = (x[..., step, None] * y[..., None, step, :] for step in range(depth))
+        return _chained(acc, terms) if depth <= _CHAINED_DEPTH else acc + _chained(np.zeros_like(acc), terms)
 
     def _mma_scaled(self, op: Op, x: Array, y: Array, acc: Array, x_scale: Array, y_scale: Array) -> Array:
-        groups, total = x_scale.shape[-1], acc.astype(np.float64)
-        for group, (left, right) in enumerate(
-            zip(np.split(x, groups, -1), np.split(y, groups, -2), strict=True)
-        ):
-            products = (left.astype(np.int64) @ right.astype(np.int64)).astype(np.int32)
-            total += products * (x_scale[..., group, None] * y_scale[..., None, group, :])
-        return total.astype(acc.dtype)
+        parts = zip(np.split(x, groups := x_scale.shape[-1], -1), np.split(y, groups, -2), strict=True)
+        sums = ((left.astype(np.int64) @ right.astype(np.int64)).astype(np.int32) for left, right in parts)
+        scales = (x_scale[..., group, None] * y_scale[..., None, group, :] for group in range(groups))
+        return _chained(acc, map(np.multiply, sums, scales))
 
     def _memory_at(self, op: Op, memories: list[Memory], index: Array) -> Memory:
         return memories[int(index)]
@@ -267,3 +271,10 @@ def _box(places: Sequence[Any], sizes: Sequence[int]) -> Any:
         *(slice(int(at) * size, (int(at) + 1) * size) for at, size in zip(places, sizes, strict=True)),
         ...,
     )
+
+
+def _chained(total: Array, terms: Iterable[Array]) -> Array:
+    """It is rounded after each term."""
+    for term in terms:
+        total = (total + term).astype(total.dtype)
+    return total
