@@ -188,6 +188,27 @@ def test_the_first_places_are_those_of_a_stable_sort(length, count, dtype):
         assert ("select" if count < 1024 else "sort") in steps
 
 
+@pytest.mark.usefixtures("inference")
+def test_any_operand_of_an_op_may_be_frozen():
+    class Latents(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries, self.image = (
+                nn.Parameter(torch.randn(1, 2, 1, 16)),
+                nn.Parameter(torch.randn(1, 3, 20, 20)),
+            )
+            self.register_buffer("classes", torch.randint(0, 16, (600,)))
+
+        def forward(self, keys, filters):
+            return (
+                functional.scaled_dot_product_attention(self.queries, keys, keys),
+                functional.conv2d(self.image, filters, stride=2, padding=1),
+                functional.cross_entropy(keys[0, 0], self.classes),
+            )
+
+    check(Latents(), torch.randn(1, 2, 600, 16), torch.randn(8, 3, 3, 3), options={"freeze": True})
+
+
 def test_zero_padding_counts_in_a_later_pooling():
     def function(x):
         return functional.avg_pool2d(functional.pad(x, (1, 1, 1, 1)), 3, 2, 1, count_include_pad=False)

@@ -13,6 +13,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Cost, Problem, Sampler
 from tegula.ops import activations, contracts, gpu, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 _WIDTH, _HEIGHT, _TOGETHER, _LANES = 4096, 256, 4, 16
@@ -189,15 +190,15 @@ def _statistics(x: Array, kept: list[int], cleared: Array | None = None) -> tupl
     working = np.promote_types(f"f{x.itemsize}", np.float32)
     if kept[-1] == 1:
         lines, shape[-1] = views.with_rank(x), ct.cdiv(shape[-1], _LONGEST_FUSED_ROW)
-        peaks, ties = np.empty((2, lines.shape[0], shape[-1]), working, like=x)
+        peaks, ties = temporary((2, lines.shape[0], shape[-1]), working, like=x)
         _reduce_rows(ct.partition(peaks, (1, 1)), ct.partition(ties, (1, 1)), lines, rows.step_for(lines))
     for axis in reversed(range(len(shape))):
         while shape[axis] > kept[axis] or (ties is None and kept[axis] == 1):
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
             sources = [None if each is None else _reshaped(each, around) for each in (peaks, ties, winners)]
             shape[axis] = ct.cdiv(shape[axis], _HEIGHT)
-            peaks, ties = np.empty((2, around[0], shape[axis], around[2]), working, like=x)
-            winners = np.empty(peaks.shape, np.int32 if x.size < 1 << 31 else np.int64, like=x)
+            peaks, ties = temporary((2, around[0], shape[axis], around[2]), working, like=x)
+            winners = temporary(peaks.shape, np.int32 if x.size < 1 << 31 else np.int64, like=x)
             tiles = (ct.partition(each, (1, 1, _WIDTH)) for each in (peaks, ties, winners))
             _reduce_columns(*tiles, *sources, cleared, _WIDTH if gpu.runs(x) else _LANES)
             cleared = None

@@ -18,6 +18,7 @@ from tegula.ops.linear import check_weight
 from tegula.ops.matmul import REGIMES, regime_of
 from tegula.ops.products import floats, grouped, integers, mending, samples
 from tegula.ops.products.method import Arrays, Config, Family, Method, ProductShape
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 _OWNERS_WIDTH = 256
@@ -116,7 +117,7 @@ def _register(family: Family) -> None:
         layout, arrays, owners = getattr(weight, "layout", None), grouped.arrays_of(weight), None
         flat = views.with_rank(x)
         if layout:
-            owners = np.empty(flat.shape[0], np.int32, like=x)
+            owners = temporary(flat.shape[0], np.int32, like=x)
             _number_rows(ct.partition(owners, _OWNERS_WIDTH), max(1, x.shape[1]))
         method = family.method(flat, layout, **config)
         grid = x.shape[0], ct.cdiv(out.shape[2], method.tile[1]), ct.cdiv(x.shape[1], method.tile[0])

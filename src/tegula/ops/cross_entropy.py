@@ -15,6 +15,7 @@ from tegula.dispatch.formulas import primitive
 from tegula.ops import contracts, gpu, rows, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
 from tegula.ops.softmax import Powers, normalized, powers_of
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -180,7 +181,7 @@ def _run(
 ) -> None:
     (result, finish), target = views.output_with_rank(out, 1), views.with_rank(target, 1)
     losses = (
-        result if reduction == "none" else np.empty(target.shape[0], gpu.widest_float(target), like=target)
+        result if reduction == "none" else temporary(target.shape[0], gpu.widest_float(target), like=target)
     )
     _losses(ct.partition(losses, 1), views.with_rank(logits), target, ignore_index, wide, step)
     if reduction != "none":
@@ -236,7 +237,7 @@ def _run_backward(
     grads = views.with_rank(np.broadcast_to(grad, target.shape), 1)
     target, count = views.with_rank(target, 1), None
     if reduction == "mean":
-        count = np.empty(1, np.int32, like=target)
+        count = temporary(1, np.int32, like=target)
         _counted(ct.partition(count, 1), target, ignore_index)
     rows.launch(
         _backward, None, (out,), grads, views.with_rank(logits), target, count, ignore_index, wide, step=step

@@ -13,6 +13,7 @@ from tegula.dispatch.formulas import decoded
 from tegula.ops import contracts, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
 from tegula.ops.products import samples
+from tegula.ops.views import temporary
 from tegula.quant import PackedSpec, PackedWeight, tiles
 from tegula.quant.layout import PANEL, UNIT, Fields, Layout
 from tegula.runtime.arrays import Spec
@@ -134,7 +135,7 @@ def _run_packed(ids: Array, weight: PackedWeight, *, out: Array) -> None:
     rows, finish = views.output_with_rank(out)
     span = tiles.span_for(weight.layout, ct.cdiv(weight.shape[1], UNIT) * UNIT, _SPAN)
     order = Fields(*weight.fields).order if weight.layout else None
-    decoded = rows if order is None else np.empty(rows.shape, rows.dtype, like=rows)
+    decoded = rows if order is None else temporary(rows.shape, rows.dtype, like=rows)
     arguments = views.with_rank(ids, 1), weight.shape[0], weight.fields, weight.layout
     _packed_rows(ct.partition(decoded, (1, span)), *arguments)
     if order is not None:

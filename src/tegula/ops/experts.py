@@ -21,6 +21,7 @@ from tegula.ops.matmul import REGIMES, regime_of
 from tegula.ops.products import floats, grouped, integers, samples, tensor_cores
 from tegula.ops.products.grouped import COPY_WIDTH
 from tegula.ops.products.method import Family, ProductShape
+from tegula.ops.views import temporary
 from tegula.quant import PackedSpec
 from tegula.runtime import symbolic
 from tegula.runtime.arrays import Spec
@@ -329,7 +330,7 @@ def _run_moe(
 ) -> None:
     grouping, inner = grouped.group(ids, gate_up.shape[0]), down.shape[2]
     both = _times(grouped.sorted_rows(x, grouping), gate_up, grouping, products[0])
-    hidden = np.empty((both.shape[0], inner), both.dtype, like=both)
+    hidden = temporary((both.shape[0], inner), both.dtype, like=both)
     halves, biases = (
         (None, None) if x is None else (x[:, :inner], x[:, inner:]) for x in (both, gate_up_bias)
     )

@@ -12,6 +12,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Code, Cost, InvalidCall, Platform, Problem, Sampler
 from tegula.ops import activations, contracts, gpu, tile_kernel, views
 from tegula.ops.contracts import FLOATS
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 from tegula.runtime.sizes import Size
 
@@ -112,7 +113,7 @@ def _run(x: Array, *, block: int | None = None, scale: float | None = None, out:
         run = min(done, _RUN)
         count = min(size // done, width // run)
         is_last = done * count == size
-        target = result if is_last else np.empty(result.shape, working, like=x)
+        target = result if is_last else temporary(result.shape, working, like=x)
         stages = run.bit_length() - 1, (run * count).bit_length() - 1
         factor = _factor(size, scale) if is_last else 1.0
         if done == 1:

@@ -11,6 +11,7 @@ from tegula.dispatch import Call, Cost, Problem
 from tegula.ops import contracts, gpu, rows, summation, tile_kernel, views
 from tegula.ops.contracts import FLOATS
 from tegula.ops.rows import Row, RowPiece
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 Gradients = tuple[Array | None, ...]
@@ -194,7 +195,7 @@ def run_backward(
         np.float64 if wide or x.itemsize == 8 else np.float32,
     )
     # In an arena, both sums of a group start on cache lines, in other sets of the cache than each other.
-    padded = np.empty((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working, like=x)
+    padded = temporary((shape[0], 2, ct.cdiv(shape[1], _LINE) * _LINE + 17 * _LINE), working, like=x)
     sums = [
         None if gain is None else padded[:, place, : shape[1]] for place, gain in enumerate((weight, bias))
     ]

@@ -12,6 +12,7 @@ from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Cost, InvalidCall, Precision, Problem, Sampler
 from tegula.ops import contracts, gpu, tile_kernel, views
 from tegula.ops.contracts import UP_TO_FLOAT32
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -165,7 +166,7 @@ def _run(
         if scale is not None:
             views.copy(scales, scale.reshape(1, 1), (1,))
         elif block == "tensor":
-            peaks = np.empty((1, rows.shape[0]), np.float32, like=x)
+            peaks = temporary((1, rows.shape[0]), np.float32, like=x)
             ct.launch(None, (rows.shape[0],), _row_peaks, (peaks, rows))
             ct.launch(None, (1,), _tensor_scale, (scales, peaks, getattr(ct, dtype)))
         ct.launch(None, (rows.shape[0],), _by_rows, (codes, scales, rows, block == "tensor"))

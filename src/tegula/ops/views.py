@@ -1,15 +1,25 @@
-"""Brings arrays of any rank and strides to the rank that a kernel takes, copying only if it must."""
+"""Temporaries, and arrays of any rank and strides brought to a kernel's rank, with a copy only if need be."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler import ir
 from tegula.compiler.semantics import Array
+from tegula.runtime import placeholders, recording
+from tegula.runtime.device_arrays import device_of
 
 _COPY_WIDTH = 1024
+
+
+def temporary(shape: Any, dtype: Any, *, like: Any) -> Array:
+    """For kernels to write. While a program is recorded it lies in the arena, also beside a constant."""
+    if (trace := recording.current()) and trace.is_trace:
+        like = placeholders.empty((), dtype, device_of(like))
+    return np.empty(shape, dtype, like=like)
 
 
 @ct.kernel
@@ -40,7 +50,7 @@ def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
     try:
         return array.reshape(shape, copy=False)
     except ValueError:
-        dense = np.empty(array.shape, array.dtype, like=array)
+        dense = temporary(array.shape, array.dtype, like=array)
         copy(dense, array)
         return dense.reshape(shape)
 
@@ -52,7 +62,7 @@ def output_with_rank(out: Array, rank: int = 2) -> tuple[Array, Callable[[], Non
     try:
         return out.reshape(_merged(out, rank), copy=False), _nothing
     except ValueError:
-        dense = np.empty(out.shape, out.dtype, like=out)
+        dense = temporary(out.shape, out.dtype, like=out)
         return dense.reshape(_merged(out, rank)), lambda: copy(out, dense)
 
 

@@ -22,6 +22,7 @@ from tegula.ops.attention.contract import FEATURES, Window, attention
 from tegula.ops.attention.softmax import LOG2_E, ScoreOptions
 from tegula.ops.contracts import FLOATS
 from tegula.ops.summation import Tiles
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 # Fewer heads are split over their queries. The thread count has no say, since the split decides the bits.
@@ -300,9 +301,9 @@ def _run(
     grid = batches, heads, max(1, least, min(_LEAST_BLOCKS // max(heads, 1), count // queries))
     is_direct = grid[1:] == (k.shape[1], 1) and k.dtype == working
     shares = [
-        x[:, :, None] if is_direct else np.empty((*grid, *x.shape[2:]), working, like=q) for x in totals
+        x[:, :, None] if is_direct else temporary((*grid, *x.shape[2:]), working, like=q) for x in totals
     ]
-    strips = np.empty((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working, like=q)
+    strips = temporary((*grid, -(-k.shape[2] // keys) * 2 * keys, queries), working, like=q)
     # On a CPU all lengths share a kernel.
     period = summation.period(keys, k.shape[2] if gpu.runs(k) else 2**30, summation.run_length(keys, k))
     settings, shape = softmax.options_for(q, k, **options), (period, queries, keys, size, v.shape[3])

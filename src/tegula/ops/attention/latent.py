@@ -17,6 +17,7 @@ from tegula.dispatch.formulas import in_float64
 from tegula.ops import activations, contracts, gpu, loading, summation, tile_kernel, views
 from tegula.ops.attention import launching, varlen
 from tegula.ops.contracts import FLOATS
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 _COLUMNS, _SPAN, _FEW_ROWS, _MANY_ROWS = 64, 256, 16, 96
@@ -158,7 +159,7 @@ def _by_head(out: Array, x: Array, weight: Array, rows: int) -> None:
 
 def _empty(q: Array, rows: int, *widths: int) -> Iterator[Array]:
     working = np.float64 if q.dtype == np.float64 else np.float32
-    return (np.empty((rows, q.shape[1], width), working, like=q) for width in widths)
+    return (temporary((rows, q.shape[1], width), working, like=q) for width in widths)
 
 
 @ct.kernel

@@ -14,6 +14,7 @@ from tegula.ops.attention.blocks import AttentionShape
 from tegula.ops.attention.contract import DECODE_QUERIES
 from tegula.ops.attention.in_place import LANES, STEP
 from tegula.ops.attention.softmax import ScoreOptions
+from tegula.ops.views import temporary
 from tegula.runtime import symbolic
 
 _SEGMENT, _KEYS, _ROWS, _DENSE_PIECE = 512, 64, 64, 32
@@ -116,7 +117,7 @@ def _launch(outputs: Any, q: Array, cache: Any, packed: Any, options: ScoreOptio
     most, blocks = capacity // (shape.keys * shape.period) + 1, -(-config.blocks // tiles)
     parts = symbolic.minimum(most, -(-blocks // groups) if gpu.runs(q) else config.parts)
     kept = symbolic.minimum(most, _MOST_STORED // shape.value_size // heads // count // batches)
-    sums = (np.empty((kept * batches, count, heads, x), _working(q), like=q) for x in (shape.value_size, 2))
+    sums = (temporary((kept * batches, count, heads, x), _working(q), like=q) for x in (shape.value_size, 2))
     stored = *sums, kept, parts, blocks
     arguments = outputs, stored, q, cache, *packed, tokens, *inputs
     ct.launch(None, (tiles, groups * parts), segments.attend, arguments)
@@ -155,10 +156,13 @@ def attend_packed(
     key_starts = None
     if block_table is None:
         cache = [None if x is None else x[None] for x in cache]
-        key_starts = np.empty(lengths.shape, np.int32, like=q)
+        key_starts = temporary(lengths.shape, np.int32, like=q)
         ct.launch(None, (1,), _running_totals, (key_starts, lengths))
     # An empty log-sum-exp lets both ops share a kernel.
-    lse, config = np.empty((0, q.shape[1]), _working(q), like=q) if lse is None else lse, _config_among(named)
+    lse, config = (
+        temporary((0, q.shape[1]), _working(q), like=q) if lse is None else lse,
+        _config_among(named),
+    )
     options = softmax.options_for(q[None], k, causal=causal, lengths=lengths, table=block_table, **named)
     outputs = y[None], lse[None, :, :, None]
     _launch(outputs, q[None], tuple(cache), (starts, key_starts), ScoreOptions(*options), config)

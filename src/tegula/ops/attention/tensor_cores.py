@@ -22,6 +22,7 @@ from tegula.ops.attention import paged, softmax
 from tegula.ops.attention.softmax import LOG2_E, ScoreOptions
 from tegula.ops.contracts import HALVES, UP_TO_FLOAT32
 from tegula.ops.summation import Tiles
+from tegula.ops.views import temporary
 from tegula.tile.options import prefer
 
 # Weights are 2^14 times too large, so that a small one keeps its bits in float16.
@@ -256,7 +257,7 @@ def _run(
     if parts == 1:
         ct.launch(None, grid, _attend, (out, None, q, k, v, settings, shape))
         return
-    sums, weights = (np.empty((*q.shape[:3], parts, size), np.float32, like=q) for size in (out.shape[3], 2))
+    sums, weights = (temporary((*q.shape[:3], parts, size), np.float32, like=q) for size in (out.shape[3], 2))
     ct.launch(None, grid, _attend, (sums, weights, q, k, v, settings, shape))
     _join(
         ct.partition(out, (1, 1, 1, out.shape[3])),

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Platform
 from tegula.ops.convolution import depthwise, layouts, patches, shallow
 from tegula.ops.convolution.contract import Axis, Pair, axes_of, grouped, pair
 from tegula.ops.convolution.filters import Filters, FilterSpec, pack
 from tegula.ops.epilogues import Function, Operands, Output
+from tegula.ops.views import temporary
 from tegula.quant.weight import aligned_zeros
 
 
@@ -59,7 +58,7 @@ def correlate(
     result, groups = result.view(layouts.pixels_of), filters.array.shape[0]
     out, bias = result.array, None if bias is None else grouped(bias, 0, groups)
     if not (patches.fits(out) if depth else out.strides[3] == out.itemsize):
-        result = result._replace(array=np.empty(out.shape, out.dtype, like=out))
+        result = result._replace(array=temporary(out.shape, out.dtype, like=out))
     if depth:
         patches.correlate(result, x, filters, bias, axes, tile, depth)
     else:

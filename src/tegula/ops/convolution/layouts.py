@@ -1,10 +1,9 @@
 """Changes of layout. An image is `[N, C, H, W]`, and its pixels are the view `[N, H, W, C]`."""
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.ops import views
+from tegula.ops.views import temporary
 
 Wide = ct.IndexedWithInt64[ct.Array]
 """With 64-bit indices, LLVM moves more of the addressing out of the loops."""
@@ -36,7 +35,7 @@ def dense_pixels(image: Array) -> Array:
     pixels = pixels_of(image)
     if pixels.flags.c_contiguous:
         return pixels
-    dense = np.empty(pixels.shape, image.dtype, like=image)
+    dense = temporary(pixels.shape, image.dtype, like=image)
     move(dense, pixels)
     return dense
 
@@ -56,7 +55,7 @@ def framed_pixels(image: Array, starts: list[int], ends: list[int]) -> Array:
         ct.cdiv(before + width + max(0, ends[1]), 16) * 16,
         channels,
     )
-    framed = np.empty(shape, image.dtype, like=image)
+    framed = temporary(shape, image.dtype, like=image)
     _clear(ct.partition(framed.reshape(-1), 4096))
     move(framed[:, above : above + height, before : before + width], pixels_of(image))
     return framed

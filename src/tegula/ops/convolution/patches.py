@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform
@@ -17,6 +15,7 @@ from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, Pair
 from tegula.ops.convolution.filters import Filters
 from tegula.ops.epilogues import Epilogue, Operands, Output
+from tegula.ops.views import temporary
 from tegula.runtime import symbolic
 
 # Multiples of the 6 rows that a register block has, and a plane of 7 by 7.
@@ -189,7 +188,7 @@ def _taps_first(weight: Array) -> Array:
     """A plain weight's `[G, O, KH, KW, C]`, densely."""
     if weight.flags.c_contiguous:
         return weight
-    dense = np.empty(weight.shape, weight.dtype, like=weight)
+    dense = temporary(weight.shape, weight.dtype, like=weight)
     groups, outputs, high, wide, channels = weight.shape
     if layouts.is_flat(weight, 2) and not gpu.runs(weight):
         # With the taps on one axis, a filter is read in runs and turned in registers.

@@ -7,8 +7,6 @@ With a stride, the frame keeps each phase of a line apart, so that those loads h
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler import dtypes
 from tegula.compiler.semantics import Array
@@ -17,6 +15,7 @@ from tegula.ops import activations, views
 from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
+from tegula.ops.views import temporary
 from tegula.runtime import threads
 
 # For so many filters in a tile, the lines whose sums and operands fit 16 registers.
@@ -183,8 +182,8 @@ def correlate(
     """`weight` is `[G, O, C, KH, KW]`."""
     out = result.array
     if out.strides[3] != out.itemsize:
-        planes = np.empty(x.shape, x.dtype, like=x)
-        result = result._replace(array=np.empty(out.shape, out.dtype, like=x))
+        planes = temporary(x.shape, x.dtype, like=x)
+        result = result._replace(array=temporary(out.shape, out.dtype, like=x))
         layouts.move(planes.transpose(0, 2, 3, 1), x.transpose(0, 2, 3, 1))
         correlate(result, planes, weight, bias, axes, tile)
         layouts.move(out.transpose(0, 2, 3, 1), result.array.transpose(0, 2, 3, 1))
@@ -204,9 +203,9 @@ def correlate(
     rows = ct.cdiv(all_rows, max(bands, ct.cdiv(threads.get_num_threads(), x.shape[0] * groups)))
     blocks = min(blocks, x.shape[0] * groups * ct.cdiv(all_rows, rows))
 
-    frame = np.empty((blocks, channels, rows * step + shared, across.stride, columns), working, like=x)
+    frame = temporary((blocks, channels, rows * step + shared, across.stride, columns), working, like=x)
     if not weight.flags.c_contiguous:
-        weight, scattered = np.empty(weight.shape, weight.dtype, like=x), weight
+        weight, scattered = temporary(weight.shape, weight.dtype, like=x), weight
         views.copy(weight, scattered)
     result = result.view(lambda array: grouped(array, 1, groups))
     arrays = result.array, frame, grouped(x, 1, groups), weight.reshape(groups * outputs, -1), bias

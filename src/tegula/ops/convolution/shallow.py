@@ -8,8 +8,6 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Platform
@@ -20,6 +18,7 @@ from tegula.ops.convolution.filters import Filters
 from tegula.ops.convolution.patches import within
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.ops.summation import Tiles
+from tegula.ops.views import temporary
 
 FEW_CHANNELS = 4
 """So few are read as well from planes as from pixels."""
@@ -146,7 +145,7 @@ def _panels(filters: Filters) -> Array:
     _, count, high, wide, run = (weight := filters.array).shape
     if filters.panel > 1:
         return weight.reshape(count, high * wide * filters.channels, filters.panel)
-    turned = np.empty((high, wide, run, count), weight.dtype, like=weight)
+    turned = temporary((high, wide, run, count), weight.dtype, like=weight)
     views.copy(turned, weight[0].transpose(1, 2, 3, 0))
     return turned.reshape(1, high * wide * run, count)
 

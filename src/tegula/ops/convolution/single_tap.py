@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Call, Platform
@@ -12,6 +10,7 @@ from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, grouped
 from tegula.ops.epilogues import Epilogue, Operands, Output
 from tegula.ops.products import tilings
+from tegula.ops.views import temporary
 
 _SMALLEST_PLANE = 128
 # By the depth of a turn. A shallow product leaves room in the cache for longer runs of pixels.
@@ -62,7 +61,7 @@ def _thinned(x: Array, axes: list[Axis]) -> Array:
     seen = x[:, :, ::down, ::across]
     if seen.strides[3] == x.itemsize and layouts.is_flat(seen, 2):
         return seen
-    dense = np.empty(seen.shape, x.dtype, like=x)
+    dense = temporary(seen.shape, x.dtype, like=x)
     _thin(ct.partition(dense, (1, 16, 16, 16)), *((x[:, :, ::down], 2) if across == 2 else (seen, 1)))
     return dense
 

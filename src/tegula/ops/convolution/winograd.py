@@ -16,6 +16,7 @@ from tegula.ops import loading
 from tegula.ops.convolution import layouts
 from tegula.ops.convolution.contract import Axis, Pair, pair
 from tegula.ops.epilogues import Epilogue, Operands, Output
+from tegula.ops.views import temporary
 
 _OUTPUTS, _TAPS, _SIDE, _POINTS = 4, 3, 6, 36
 # With infinity, the points along one axis. These round less than the usual 0, 1 and 2.
@@ -219,14 +220,14 @@ def correlate(
     result = out.array
     count, panels = _patch_count(*result.shape[:3]), math.ceil(len(weight) / _WIDTH)
     blocks, turns = ct.cdiv(count, rows), math.ceil(image.shape[3] / _DEPTH)
-    patches = np.empty((blocks, turns, _POINTS, rows, _DEPTH), np.float32, like=image)
+    patches = temporary((blocks, turns, _POINTS, rows, _DEPTH), np.float32, like=image)
     padding = axes[0].padding, axes[1].padding
     ct.launch(None, (blocks * rows,), _evaluate_patches, (patches, image, result.shape[1:3], padding))
     if weight.flags.c_contiguous:
         filters: Array = weight.reshape(len(weight), image.shape[3] * _TAPS**2)
     else:
         filters = layouts.dense_pixels(weight).reshape(len(weight), _TAPS**2, image.shape[3])
-    spoiled = np.empty((blocks, panels), np.float32, like=image)
+    spoiled = temporary((blocks, panels), np.float32, like=image)
     ct.launch(
         None, (panels, blocks), _multiply, (result, spoiled, patches, filters, bias, rows, *out.arguments)
     )

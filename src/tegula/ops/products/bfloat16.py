@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Platform, Requirement
@@ -13,6 +11,7 @@ from tegula.ops import summation, views
 from tegula.ops.products import floats, tilings
 from tegula.ops.products.method import Arrays, Config, Family, ProductShape
 from tegula.ops.tile_kernel import float32_rounding
+from tegula.ops.views import temporary
 from tegula.quant.layout import PANEL, UNIT
 
 _TILES = ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64))
@@ -62,7 +61,7 @@ class _Plain(floats.OnFloats):
             ct.cdiv(x.shape[1], self.span) * self.span,
         )
         # One more cache line puts neighbouring rows into different sets.
-        whole = np.empty((height, depth + UNIT), x.dtype, like=x)[:, :depth]
+        whole = temporary((height, depth + UNIT), x.dtype, like=x)[:, :depth]
         _copy(ct.partition(whole[: x.shape[0]], _COPIED), x)
         return (whole,)
 

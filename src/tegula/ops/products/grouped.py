@@ -11,6 +11,7 @@ from tegula.ops import gpu, views
 from tegula.ops.epilogues import Output
 from tegula.ops.products import mending
 from tegula.ops.products.method import Arrays, Method
+from tegula.ops.views import temporary
 from tegula.quant import PackedWeight
 
 COPY_WIDTH = 1024
@@ -78,11 +79,11 @@ def _rank(places: ct.Array, starts: ct.Array, ids: ct.Unspecialized[ct.Array]) -
 
 
 def group(ids: Array, experts: int) -> Grouping:
-    grouping = Grouping(np.empty(ids.shape, np.int32, like=ids), np.empty(experts + 1, np.int32, like=ids))
+    grouping = Grouping(temporary(ids.shape, np.int32, like=ids), temporary(experts + 1, np.int32, like=ids))
     if gpu.runs(ids):
         ct.launch(None, (experts + 1,), _rank, (*grouping, ids))
     else:
-        ct.launch(None, (1,), _sort, (*grouping, np.empty(experts, np.int32, like=ids), ids))
+        ct.launch(None, (1,), _sort, (*grouping, temporary(experts, np.int32, like=ids), ids))
     return grouping
 
 
@@ -97,7 +98,7 @@ def _spread(rows: ct.Array, x: ct.Array, places: ct.Array) -> None:
 
 def sorted_rows(x: Array, grouping: Grouping) -> Array:
     """A copy of a token's row for each of its experts. Rows for the id -1 are left over at the end."""
-    rows = np.empty((grouping.places.size, x.shape[1]), x.dtype, like=x)
+    rows = temporary((grouping.places.size, x.shape[1]), x.dtype, like=x)
     ct.launch(None, (x.shape[0], ct.cdiv(x.shape[1], COPY_WIDTH)), _spread, (rows, x, grouping.places))
     return rows
 
@@ -178,11 +179,11 @@ def multiply(
 ) -> Array:
     """The sorted rows times their experts, in float32 or float64."""
     (experts, columns, _), (height, width) = weight.shape, method.tile
-    out = np.empty(
+    out = temporary(
         (rows.shape[0], columns), np.float64 if rows.dtype == np.float64 else np.float32, like=rows
     )
-    tiles = np.empty((min(rows.shape[0], rows.shape[0] // height + experts), 3), np.int32, like=rows)
-    owners = np.empty(rows.shape[0], np.int32, like=rows)
+    tiles = temporary((min(rows.shape[0], rows.shape[0] // height + experts), 3), np.int32, like=rows)
+    owners = temporary(rows.shape[0], np.int32, like=rows)
     if gpu.runs(rows):
         grid = (max(tiles.shape[0], ct.cdiv(rows.shape[0], _OWNERS_AT_ONCE)),)
         ct.launch(

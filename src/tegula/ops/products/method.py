@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
 from tegula.dispatch import Code, Platform, Precision, Requirement
 from tegula.ops import summation
 from tegula.ops.products import tilings
+from tegula.ops.views import temporary
 from tegula.quant import tiles
 from tegula.quant.layout import PANEL, UNIT, Fields, Layout
 
@@ -134,6 +133,6 @@ def ordered(x: Array, weight: Arrays, owners: Array | None = None) -> Array:
     """The rows with their columns in the order of a quantized weight's fields."""
     if (order := Fields(*weight).order) is None:
         return x
-    out = np.empty(x.shape, x.dtype, like=x)
+    out = temporary(x.shape, x.dtype, like=x)
     _reorder(ct.partition(out, (1, _REORDERED_WIDTH)), x, order, owners)
     return out

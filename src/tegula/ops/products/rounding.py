@@ -12,6 +12,7 @@ import numpy as np
 
 import tegula.tile as ct
 from tegula.compiler.semantics import Array
+from tegula.ops.views import temporary
 from tegula.quant import moments, tables
 from tegula.quant.layout import PANEL, UNIT, Fields, Layout
 
@@ -270,14 +271,14 @@ def round_rows(
     assert norms is not None
     rows, panels = ct.cdiv(count, multiple) * multiple, int(weight.codes.shape[0] // norms.shape[0])
     rounded = Rounded(
-        np.empty((rows, depth + _ROW_STAGGER), f"int{width}", like=x)[:, :depth],
-        np.empty((rows, depth // rounding.group), np.float32, like=x),
-        np.empty((rows, depth // rounding.summed), np.float32, like=x),
-        np.empty((rows, 4), np.float32, like=x),
-        np.empty((rows, ct.cdiv(depth, 16 * _COLUMNS_AN_OUTLIER) * 16), np.int32, like=x),
+        temporary((rows, depth + _ROW_STAGGER), f"int{width}", like=x)[:, :depth],
+        temporary((rows, depth // rounding.group), np.float32, like=x),
+        temporary((rows, depth // rounding.summed), np.float32, like=x),
+        temporary((rows, 4), np.float32, like=x),
+        temporary((rows, ct.cdiv(depth, 16 * _COLUMNS_AN_OUTLIER) * 16), np.int32, like=x),
         x,
         # Padded, so that kernels are not compiled anew for each number of panels.
-        np.empty((rows, ct.cdiv(panels, PANEL) * PANEL), np.int32, like=x),
+        temporary((rows, ct.cdiv(panels, PANEL) * PANEL), np.int32, like=x),
     )
     span = next(span for span in _SPANS if depth % span == 0)
     arguments = tuple(rounded), weight.column_moments, weight.unit_moments, norms, owners, _caution(panels)

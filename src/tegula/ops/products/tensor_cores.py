@@ -20,6 +20,7 @@ from tegula.ops import gpu, summation, views
 from tegula.ops.contracts import HALVES
 from tegula.ops.products import floats, tilings
 from tegula.ops.products.method import Arrays, Config, Family, ProductShape, stack_offset
+from tegula.ops.views import temporary
 from tegula.quant import words
 from tegula.quant.layout import PANEL, UNIT, Fields, Layout
 from tegula.tile.options import prefer
@@ -167,7 +168,7 @@ def _split(terms: Arrays, x: ct.Array, size: ct.Constant[int]) -> None:
 
 
 def _terms_of(x: Array, count: int, depth: int, size: int) -> Arrays:
-    terms = tuple(np.empty((x.shape[0], depth), ct.bfloat16.numpy, like=x) for _ in range(count))
+    terms = tuple(temporary((x.shape[0], depth), ct.bfloat16.numpy, like=x) for _ in range(count))
     ct.launch(None, (x.shape[0], ct.cdiv(depth, _SPLIT_WIDTH)), _split, (terms, x, size))
     return terms
 
@@ -196,7 +197,7 @@ class _ManyRows(_Quantized):
         terms = _terms_of(x, count, self.depth + -self.depth % self.span, words.codes_in_word(self.layout))
         if self.parts == 1:
             return terms
-        sums = np.empty((self.parts, x.shape[0], weight[0].shape[0] * PANEL), np.float32, like=x)
+        sums = temporary((self.parts, x.shape[0], weight[0].shape[0] * PANEL), np.float32, like=x)
         _parts(ct.partition(sums, (1, *self.tile)), terms, weight, self)
         return (sums,)
 

@@ -16,6 +16,7 @@ from tegula.dispatch import Call, Cost, Op, Problem, Sampler
 from tegula.dispatch.formulas import in_float64
 from tegula.ops import contracts, loading, packing, tile_kernel
 from tegula.ops.contracts import INTEGERS
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 Scan = Callable[..., tuple[Array, Array]]
@@ -85,7 +86,7 @@ def define(
         def check(*arguments: Any, **named: Any) -> None:
             given = dict(zip(op.roles, arguments, strict=False)) | named
             slots, sources = given["slots"], given.get("sources")
-            writers = np.empty(given["states"].shape[0], np.int32, like=slots)
+            writers = temporary(given["states"].shape[0], np.int32, like=slots)
             indices = given["starts"], slots, slots if sources is None else sources, writers
             rule = (
                 "`starts` must rise from 0 to the number of rows, `slots` and `sources` must be -1 or in "

@@ -13,6 +13,7 @@ from tegula.ops import contracts, rows, tile_kernel, views
 from tegula.ops.contracts import FLOATS, INTEGERS
 from tegula.ops.sampling import settings
 from tegula.ops.sampling.settings import INT64, LARGEST
+from tegula.ops.views import temporary
 from tegula.runtime.arrays import Spec
 
 _WIDTH, _TOKENS, _WORD = 2048, 64, 32
@@ -194,7 +195,7 @@ def _run(
 ) -> None:
     (matrix, finish), tallies = views.output_with_rank(out), None
     if tokens is not None:
-        tallies = np.empty(matrix.shape, np.int32, like=matrix)
+        tallies = temporary(matrix.shape, np.int32, like=matrix)
         arguments = tallies, views.with_rank(tokens), settings.integers(prompt_length)
         ct.launch(None, matrix.shape[:1], _tally, arguments)
     _adjust(
