@@ -13,10 +13,10 @@ from tegula.backends.races import RaceDetector
 from tegula.compiler import ir, semantics
 from tegula.compiler.errors import BoundsError
 from tegula.compiler.ir import Block, Op, Value
-from tegula.compiler.semantics import Array
+from tegula.compiler.semantics import CHAINED_DEPTH, Array
 
 # Products add their terms in a CPU's order, on which rests a claim that a row has the same bits in any tile.
-_CHAINED_DEPTH, _LONGEST_CHAIN = 32, 256
+_LONGEST_CHAIN = 256
 
 
 class Memory:
@@ -169,7 +169,7 @@ class Interpreter:
         if acc.dtype != np.float32 or depth > _LONGEST_CHAIN:
             return np.asarray(acc + x @ y).astype(acc.dtype)
         terms = (x[..., step, None] * y[..., None, step, :] for step in range(depth))
-        return _chained(acc, terms) if depth <= _CHAINED_DEPTH else acc + _chained(np.zeros_like(acc), terms)
+        return _chained(acc, terms) if depth <= CHAINED_DEPTH else acc + _chained(np.zeros_like(acc), terms)
 
     def _mma_scaled(self, op: Op, x: Array, y: Array, acc: Array, x_scale: Array, y_scale: Array) -> Array:
         parts = zip(np.split(x, groups := x_scale.shape[-1], -1), np.split(y, groups, -2), strict=True)

@@ -16,6 +16,9 @@ from tegula.compiler.dtypes import DType
 
 Array = NDArray[Any]
 
+CHAINED_DEPTH = 32
+"""On the host a deeper `mma` sums from zero, and so rounds its accumulator only once."""
+
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *xs: np.asarray(function(*(x.astype(np.float64) for x in xs))).astype(xs[0].dtype)

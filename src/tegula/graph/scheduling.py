@@ -330,10 +330,8 @@ class _Scheduler:
         order = tuple(range(node.ndim))
         keys = self._stored(node.inputs[0], order, lambda view: view.is_dense_in(order))
         selects = sorting.selects(node.shape[-1], self._on_gpu)
-        target, rows = (
-            layouts.temporary(node.shape if selects else keys.shape, node.dtype),
-            math.prod(node.shape[:-1]),
-        )
+        target = layouts.temporary(node.shape if selects else keys.shape, node.dtype)
+        rows = math.prod(node.shape[:-1])
         if 0 not in node.shape:
             flat = [view.with_axes((rows, view.shape[-1]), (view.shape[-1], 1)) for view in (keys, target)]
             self.tasks.append(Sort(flat[0], flat[1], selects))

@@ -29,7 +29,7 @@ def select(order: Array, keys: Array, usual_length: int) -> None:
     width = 8 if usual_length <= 64 else 32 if usual_length <= 4096 else 256
     shape = keys.shape[0], ct.cdiv(ct.cdiv(keys.shape[1], width), width) * width
     heads = np.empty(shape, keys.dtype, like=order), np.empty(shape, np.int32, like=order)
-    ct.launch(None, (shape[0],), _select, (order, keys, *heads, width, int(np.iinfo(keys.dtype).max)))
+    ct.launch(None, (shape[0],), _select, (order, keys, *heads, width))
 
 
 @ct.kernel
@@ -39,11 +39,10 @@ def _select(
     head_keys: ct.Array,
     head_columns: ct.Array,
     width: ct.Constant[int],
-    greatest: ct.Constant[int],
 ) -> None:
     """Each piece of a row has a head, its least key that is not yet taken. The least head is the next."""
     row, lanes, shape = ct.bid(0), ct.arange(width, dtype=ct.int32)[None], (1, width)
-    nothing = ct.full(shape, greatest, keys.dtype), ct.full(shape, _NO_COLUMN, ct.int32)
+    nothing = ct.full(shape, keys.dtype.limits[1], keys.dtype), ct.full(shape, _NO_COLUMN, ct.int32)
 
     def precedes(one: Sequence[Any], other: Sequence[Any]) -> Any:
         """Each is a key and its column."""

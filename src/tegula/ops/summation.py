@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import tegula.tile as ct
+from tegula.compiler.semantics import CHAINED_DEPTH
 from tegula.runtime import devices
 
 Tiles = tuple[ct.Tile, ...]
 
 # So many roundings are off by 5e-6 at worst.
 CHAIN = 256
-# An `mma` on a CPU that is deeper than this sums from zero, and so rounds its accumulator only once.
-_CHAINED_DEPTH, _MMAS_A_RUN = 32, 64
+_MMAS_A_RUN = 64
 _TENSOR_CORE_DEPTH = 16
 
 
@@ -25,7 +25,7 @@ def run_length(depth: int, x: Any) -> int:
     device = devices.kind(devices.executor(x.device))
     if device == "triton" and x.itemsize == 2:
         return CHAIN * _TENSOR_CORE_DEPTH
-    return depth * _MMAS_A_RUN if device == devices.HOST and depth > _CHAINED_DEPTH else CHAIN
+    return depth * _MMAS_A_RUN if device == devices.HOST and depth > CHAINED_DEPTH else CHAIN
 
 
 def period(span: int, length: int, run: int) -> int:

@@ -15,6 +15,7 @@ from tegula.backends.cpu.memory import CACHE_LINE, Strided
 from tegula.backends.cpu.product import Product, each_matrix
 from tegula.backends.cpu.tiles import Source, Tiles
 from tegula.compiler.ir import Op, Shape, without_shape_ops
+from tegula.compiler.semantics import CHAINED_DEPTH
 
 # A packed strip of y is read once for each block of rows, so it should stay in the second-level cache.
 _STRIP_BYTES = 256 << 10
@@ -25,7 +26,7 @@ _FEW_PANELS = 64
 """In columns."""
 # A chain of additions can be off by as many roundings. So a deeper product is summed from zero and added to
 # its accumulator last, and a longer chain is cut into runs.
-_CHAINED_DEPTH, _LONGEST_CHAIN, _RUN = 32, 384, 256
+_LONGEST_CHAIN, _RUN = 384, 256
 
 
 def lower(tiles: Tiles, op: Op, result: Strided) -> None:
@@ -88,7 +89,7 @@ def _outer_products(product: Product, lanes: int) -> None:
     block = _register_block(product, lanes)
     is_shallow = product.depth <= _UNROLLED_DEPTH
     starts_afresh = without_shape_ops(product.acc).kind == "const"
-    is_chained = product.depth <= (_LONGEST_CHAIN if starts_afresh else _CHAINED_DEPTH)
+    is_chained = product.depth <= (_LONGEST_CHAIN if starts_afresh else CHAINED_DEPTH)
     depth = None if is_shallow else product.useful_depth()
     x = product.staged(product.x, (product.needed_rows, depth), element)
     packs = not _reads_well(product, block)

@@ -357,6 +357,6 @@ def transposed(rows: list[Val]) -> list[Val]:
 def _blended(target: Target, source: Source, indices: Indices) -> Val:
     """LLVM would write a choice back in place with AVX's masked store, which is slow on AMD."""
     value = source(indices)
-    if not target.has("avx") or target.has("avx512bw") or value.ty.lanes == 1 or value.ty.bits < 32:
+    if value.ty.lanes == 1 or target.has("avx512bw") or not target.masks_lanes_of(value.ty.bits):
         return value
     return value.view(Ty("f", value.ty.bits)).intrinsic("arithmetic.fence").view(value.ty)

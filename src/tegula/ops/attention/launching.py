@@ -159,10 +159,8 @@ def attend_packed(
         key_starts = temporary(lengths.shape, np.int32, like=q)
         ct.launch(None, (1,), _running_totals, (key_starts, lengths))
     # An empty log-sum-exp lets both ops share a kernel.
-    lse, config = (
-        temporary((0, q.shape[1]), _working(q), like=q) if lse is None else lse,
-        _config_among(named),
-    )
+    lse = temporary((0, q.shape[1]), _working(q), like=q) if lse is None else lse
+    config = _config_among(named)
     options = softmax.options_for(q[None], k, causal=causal, lengths=lengths, table=block_table, **named)
     outputs = y[None], lse[None, :, :, None]
     _launch(outputs, q[None], tuple(cache), (starts, key_starts), ScoreOptions(*options), config)
