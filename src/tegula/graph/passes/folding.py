@@ -40,8 +40,9 @@ def _count(node: Node) -> int:
 
 
 def _has_pure_reference(call: Node) -> bool:
+    """A reference takes ids and lengths on trust, so an op that checks them is left to the run."""
     definition = registry.definition_of(call.name)
-    return definition.reference is not None and not definition.mutates
+    return definition.reference is not None and not (definition.mutates or definition.check_values)
 
 
 def fold_constants(graph: Graph) -> Graph:
